@@ -1,0 +1,9 @@
+"""Every adaptation to mmdet, MMEngine and mmcv. Importing the package applies them.
+
+The modules that `_mmunified_startup` imports on its own must not import mmunified.
+"""
+
+import _mmunified_startup  # noqa: F401  Python reads no .pth file for a folder on PYTHONPATH.
+from mmunified.host import configs, safe_globals
+
+__all__ = ["configs", "safe_globals"]
