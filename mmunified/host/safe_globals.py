@@ -10,19 +10,26 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
+
+
+class UnsafeContent(UnpicklingError):
+    """A file holds more than data. The message says what."""
 
 
 def _history_statistic(owner: object, name: str) -> Callable:
     """Stands in for `getattr`, through which a file could reach any function."""
     if owner is not HistoryBuffer or name not in ("min", "max", "current", "mean"):
-        raise UnpicklingError(f"it asks for the attribute {name!r} of {owner!r}")
+        raise UnsafeContent(f"the attribute {name!r} of {owner!r}")
     return getattr(HistoryBuffer, name)
 
 
 # Keyed by the name in the file. NumPy 2 renamed `core`, and files move between versions.
 SAFE_GLOBALS: dict[str, Any] = {
+    "builtins.bytes": bytes,
     "builtins.getattr": _history_statistic,
+    "mmengine.config.config.ConfigDict": ConfigDict,
     "mmengine.logging.history_buffer.HistoryBuffer": HistoryBuffer,
     "numpy.dtype": np.dtype,
     "numpy.ndarray": np.ndarray,

@@ -1,0 +1,116 @@
+import math
+from pathlib import Path
+
+import mmdet
+import numpy as np
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from mmengine import Config
+
+from mmunified.errors import UserError
+from mmunified.host.safe_config import check_types, config_text, parse_config
+
+STOCK_CONFIGS = Path(mmdet.__file__).parent / ".mim" / "configs"
+
+AWKWARD_PIECES = ["{", "}", "{{", "}}", "'", '"', "\\", "\n", "$HOME:x", "fileDirname", "_base_.a"]
+texts = st.text() | st.lists(st.sampled_from(AWKWARD_PIECES)).map("".join)
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
+    lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(texts, inner),
+    max_leaves=12,
+)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mask_rcnn/mask-rcnn_r50_fpn_1x_coco.py",
+        "retinanet/retinanet_tta.py",
+        "yolox/yolox_tiny_8xb8-300e_coco.py",
+        "detr/detr_r50_8xb2-150e_coco.py",
+    ],
+)
+def test_stock_configs_read_back_from_both_texts(name):
+    cfg = Config.fromfile(STOCK_CONFIGS / name)
+    assert parse_config(cfg.pretty_text).to_dict() == cfg.to_dict()
+    assert parse_config(config_text(cfg)).to_dict() == cfg.to_dict()
+
+
+def test_pretty_texts_oddities_are_read():
+    oddities = {"ranges": (-math.inf, math.inf), "by_name": {"red cell": {1: -2}}}
+    assert parse_config(Config(oddities).pretty_text).to_dict() == oddities
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(values)
+@example(["{{fileDirname}}", "{{{$HOME:x}}}", "{{ _base_.a }}", "\\{{fileDirname}}", "'''\n"])
+@example({"class": 1, "ﬁ": 2, 3: ("only",)})
+def test_config_text_keeps_every_value(value):
+    text = config_text({"setting": value})
+    assert Config.fromstring(text, ".py").to_dict() == {"setting": value}
+    assert parse_config(text).to_dict() == {"setting": value}
+
+
+def test_config_text_takes_paths_and_numpy_scalars():
+    text = config_text({"data": [Path("a b"), np.float32(0.5), np.str_("cat")]})
+    assert text == "data = ['a b', 0.5, 'cat']\n"
+
+
+@pytest.mark.parametrize("cfg", [{"a": object()}, {"a = 1; b": 2}, {"_base_": "other.py"}])
+def test_config_text_refuses_what_is_not_data(cfg):
+    with pytest.raises(UserError, match="cannot be"):
+        config_text(cfg)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "import os; os.mkdir('ran')",
+        "a = __import__('os').mkdir('ran')",
+        "a = dict(b=[open('ran', 'w')])",
+        'a = f\'{open("ran", "w")}\'',
+        "a = {**dict(b=1)}",
+        "a = 9 ** 9 ** 9",
+        "a = -'b'",
+        "a = " + "[" * 5000,
+        "_base_ = 'other.py'",
+    ],
+    ids=lambda text: text[:30],
+)
+def test_code_is_refused_and_not_run(text, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(UserError, match="not plain data"):
+        parse_config(text)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    "part, culprit",
+    [
+        (dict(type="os.getcwd"), "type"),
+        (dict(type=print), "type"),
+        (dict(nms=dict(type="print('ran')")), "nms.type"),
+        (dict(type="ResNet", _scope_="os"), "_scope_"),
+        (dict(default_scope="os"), "default_scope"),
+        (dict(constructor="os.getcwd"), "constructor"),
+        (dict(runner_type="os.getcwd"), "runner_type"),
+        (dict(type="RandomResize", resize_type="os.getcwd"), "resize_type"),
+        (dict(type="EMAHook", ema_type="os.getcwd"), "ema_type"),
+        (dict(collate_fn="os.getcwd"), "collate_fn"),
+        (dict(type="CameraMotionCompensation", warp_mode="print('ran')"), "warp_mode"),
+        (dict(type="CocoDataset", proposal_file="boxes.pkl"), "proposal_file"),
+        (dict(pairs=[("type", "os.getcwd")]), "pairs[0]"),
+    ],
+)
+def test_only_registered_names_pass(part, culprit):
+    with pytest.raises(UserError) as refusal:
+        check_types({"model": {"parts": [{}, part]}})
+    assert str(refusal.value).startswith(f"config.model.parts[1].{culprit} is ")
+
+
+def test_custom_imports_are_dropped():
+    imports = "custom_imports = dict(imports=['my_plugin'])\n"
+    assert parse_config(imports + "a = dict(type='FPN')").to_dict() == {"a": {"type": "FPN"}}
+    with pytest.raises(UserError, match="'MyNeck'.*my_plugin"):
+        parse_config(imports + "a = dict(type='MyNeck')")
