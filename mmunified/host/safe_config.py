@@ -106,7 +106,8 @@ def _value(node: ast.expr | None) -> Any:
         case ast.Dict(keys=keys, values=values):
             return {_value(key): _value(value) for key, value in zip(keys, values, strict=True)}
         case ast.Call(func=ast.Name(id="dict"), args=args, keywords=keywords):
-            return dict(*map(_value, args), **{k.arg: _value(k.value) for k in keywords})  # type: ignore[misc]
+            named: dict[Any, Any] = {item.arg: _value(item.value) for item in keywords}
+            return dict(*map(_value, args), **named)
     raise ValueError(f"line {getattr(node, 'lineno', '?')} holds an expression")
 
 
