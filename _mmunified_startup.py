@@ -76,5 +76,5 @@ class SupplyMmcvOps:
         return _spec_of_our_file(name, "ops", "mmcv_substitutes.py")
 
 
-sys.meta_path.insert(0, AdaptAfterImport())  # type: ignore[arg-type]
-sys.meta_path.append(SupplyMmcvOps())  # type: ignore[arg-type]
+sys.meta_path.insert(0, AdaptAfterImport())
+sys.meta_path.append(SupplyMmcvOps())

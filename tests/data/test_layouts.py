@@ -189,6 +189,14 @@ def test_namesakes_that_nothing_tells_apart_are_refused(tmp_path):
         read_data(tmp_path)
 
 
+def test_one_listed_path_in_another_style(tmp_path):
+    for name in " b.jpg ", "..\\old\\b.jpg":
+        coco_folder(
+            tmp_path, TRAIN, edit=lambda d, name=name: d["images"][1].update(file_name=name)
+        )
+        assert scene_of(read_data(tmp_path)) == TRAIN
+
+
 def test_case_and_accents_in_file_names(tmp_path):
     coco_folder(tmp_path, TRAIN | {"caf\u00e9": VAL["d"]})
     (tmp_path / "caf\u00e9.jpg").rename(tmp_path / "Cafe\u0301.JPG")

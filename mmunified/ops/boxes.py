@@ -1,0 +1,69 @@
+"""Box arithmetic that neither mmdet nor torchvision computes the same way."""
+
+import math
+
+import torch
+from mmcv.ops import batched_nms
+from torch import Tensor
+
+_EPS = 1e-9
+
+
+def _corners(boxes: Tensor) -> tuple[Tensor, Tensor]:
+    half = boxes[..., 2:] / 2
+    return boxes[..., :2] - half, boxes[..., :2] + half
+
+
+def _area(sides: Tensor) -> Tensor:
+    return sides[..., 0] * sides[..., 1]
+
+
+def paired_iou(boxes: Tensor, targets: Tensor) -> Tensor:
+    """IoU of paired float32 boxes, (..., 4), given as centre and size."""
+    (low, high), (target_low, target_high) = _corners(boxes), _corners(targets)
+    shared = _area((high.minimum(target_high) - low.maximum(target_low)).clamp(min=0))
+    return shared / (_area(boxes[..., 2:]) + _area(targets[..., 2:]) - shared + _EPS)
+
+
+def paired_ciou(boxes: Tensor, targets: Tensor) -> Tensor:
+    """Complete IoU of the same. Unlike mmdet's, the aspect term also acts below IoU 0.5."""
+    iou = paired_iou(boxes, targets)
+    (low, high), (target_low, target_high) = _corners(boxes), _corners(targets)
+    diagonal = (high.maximum(target_high) - low.minimum(target_low)).square().sum(-1)
+    distance = (boxes[..., :2] - targets[..., :2]).square().sum(-1)
+    angle, target_angle = (torch.atan(b[..., 2] / (b[..., 3] + _EPS)) for b in (boxes, targets))
+    aspect = (2 / math.pi * (target_angle - angle)).square()
+    weight = (aspect / (1 - iou + aspect + _EPS)).detach()
+    return iou - distance / (diagonal + _EPS) - weight * aspect
+
+
+def best_after_nms(
+    boxes: Tensor, scores: Tensor, threshold: float, nms: dict, limit: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The ``limit`` best survivors of per-class NMS among all (box, class) pairs over ``threshold``.
+
+    A pair can only be suppressed by a better one, so NMS runs on the best few, and on more only if
+    too few survive. The result is that of NMS on all pairs.
+
+    Args:
+        boxes: (P, 4) corners.
+        scores: (P, K).
+        threshold: Pairs must score above it.
+        nms: Settings of ``mmcv.ops.batched_nms``.
+        limit: The most detections to return.
+
+    Returns:
+        Boxes (D, 4), scores (D,) in falling order, and labels (D,).
+    """
+    rows, labels = (scores > threshold).nonzero(as_tuple=True)
+    candidates = scores[rows, labels]
+    if not len(candidates):
+        return boxes[rows], candidates, labels
+    # Soft NMS lowers scores, so there a later pair can overtake an earlier one.
+    count = 4 * limit if nms.get("type", "nms") == "nms" else len(candidates)
+    while True:
+        best_scores, best = candidates.topk(min(count, len(candidates)))
+        detections, kept = batched_nms(boxes[rows[best]], best_scores, labels[best], nms)
+        if len(kept) >= limit or count >= len(candidates):
+            return detections[:limit, :4], detections[:limit, 4], labels[best[kept[:limit]]]
+        count *= 4
