@@ -13,7 +13,7 @@ MAX_NAME_LENGTH = 200
 
 
 def clean_name(name: str, where: str) -> str:
-    name = " ".join(unicodedata.normalize("NFC", name).split())
+    name = " ".join(re.sub(r"[\x00-\x1f]", " ", unicodedata.normalize("NFC", name)).split())
     if not 0 < len(name) <= MAX_NAME_LENGTH:
         raise UserError(f"{where}: a class name must have 1 to {MAX_NAME_LENGTH} characters.")
     return name

@@ -12,6 +12,7 @@ from mmunified.data.layout import Folder, group_splits, locate_images, split_nam
 from mmunified.data.records import Annotations, Box, Entry
 from mmunified.errors import UserError
 
+LABEL_FILE = re.compile(r"annotation|coco|instances|^labels$|^result$", re.IGNORECASE)
 OTHER_TASKS = re.compile(r"(captions|person_keypoints|stuff|panoptic|image_info|labels)_")
 
 
@@ -50,7 +51,8 @@ def _read_file(
     path: Path, split: str | None, folder: Folder, findings: Findings
 ) -> tuple[list[Entry], list[str], dict[str, int]] | None:
     """The entries, class names and category ids, or None if the file is some other JSON."""
-    document = _load(path, expected=folder.own == [path] or bool(split_named(path.stem)))
+    named_as_labels = split_named(path.stem) or LABEL_FILE.search(path.stem)
+    document = _load(path, expected=folder.own == [path] or bool(named_as_labels))
     if not isinstance(document, dict) or not isinstance(document.get("images"), list):
         return None
     if "annotations" not in document and "categories" not in document:
@@ -58,7 +60,7 @@ def _read_file(
     place, record = "", document
     try:
         place = "categories"
-        categories = {}
+        categories: dict[int | str, tuple[str, Any]] = {}
         for index, record in enumerate(document["categories"]):
             place, key = f"categories[{index}]", _id(record["id"])
             name = clean_name(str(record["name"]), f"{path}: {place}")
@@ -69,9 +71,9 @@ def _read_file(
         for index, record in enumerate(document["images"]):
             place, key = f"images[{index}]", _id(record["id"])
             name = str(record.get("file_name") or record.get("coco_url") or record["file_name"])
-            frame = float(record.get("width") or 0), float(record.get("height") or 0)
-            if images.setdefault(key, (name, frame if min(frame) > 0 else None))[0] != name:
-                raise ValueError(f"id {key} is also {images[key][0]!r}, so whose boxes are whose?")
+            size = float(record.get("width") or 0), float(record.get("height") or 0)
+            if images.setdefault(key, (name, size if min(size) > 0 else None))[0] != name:
+                raise ValueError(f"id {key} is also {images[key][0]!r}")
 
         boxes: dict[int | str, list[Box]] = {key: [] for key in images}
         used = set()

@@ -96,8 +96,8 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
 
 
 def fold(text: str) -> str:
-    """A key that ignores case, and macOS's way of storing accents."""
-    return unicodedata.normalize("NFC", text).casefold()
+    """A key that ignores case, kinds of space, and macOS's way of storing accents."""
+    return unicodedata.normalize("NFKC", text).casefold()
 
 
 def with_suffix(paths: list[Path], suffixes: Collection[str]) -> list[Path]:

@@ -1,7 +1,6 @@
 """Image files. Every part of the product sees them upright, as 8-bit BGR."""
 
 import os
-import warnings
 import zlib
 from pathlib import Path
 from typing import NamedTuple
@@ -109,9 +108,7 @@ def inspect_image(path: Path) -> ImageFacts:
 def _open_header(path: Path | str) -> Image.Image | None:
     """The undecoded image, or None if Pillow cannot tell. Refuses one that would fill memory."""
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            header = Image.open(path)
+        header = Image.open(path)
         if header.width * header.height <= MAX_PIXELS:
             return header
         header.close()
@@ -129,7 +126,7 @@ def _orientation(header: Image.Image) -> int:
     exif = Image.Exif()
     try:
         exif.load(header.info.get("exif", b""))
-        orientation = exif.get(ExifTags.Base.Orientation)
+        orientation = exif.get(ExifTags.Base.Orientation, 1)
     except PILLOW_ERRORS:
         return 1
     return orientation if orientation in range(1, 9) else 1

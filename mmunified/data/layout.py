@@ -57,6 +57,14 @@ class Folder:
                 word = name.lower().rstrip("0123456789")
                 if word in IMAGE_FOLDERS or word in SPLIT_WORDS or word == "imagesets":
                     nearby += files.under(root / name)
+        if root.name.lower() in SPLIT_WORDS:
+            # One split of a data set, whose class names may be a level up.
+            above = files.under(root.parent, recursive=False)
+            nearby = nearby + [
+                path
+                for path in above
+                if path.name.lower() in ("data.yaml", "dataset.yaml", "classes.txt", "obj.names")
+            ]
         return cls(root, own, list(dict.fromkeys(nearby)), files)
 
     @cached_property
@@ -128,18 +136,22 @@ def locate_images(
     names: Sequence[str], listed_in: Path, split: str | None, folder: Folder
 ) -> list[Path | None]:
     """The image for each path that a file lists, which may have been written on another machine."""
-    paths = [
-        os.path.normpath(os.path.join(listed_in.parent, name.replace("\\", "/"))) for name in names
-    ]
+    names = [name.strip().replace("\\", "/") for name in names]
+    paths = [os.path.normpath(os.path.join(listed_in.parent, name)) for name in names]
     found = [
         Path(path) if path.lower().endswith(IMAGE_SUFFIXES) and folder.files.exists(path) else None
         for path in paths
     ]
     # Where the paths work as written, a namesake elsewhere is another image.
     if 2 * found.count(None) < len(found):
+        homes = {os.path.dirname(image) for image in found if image}
+        if len(homes) == 1:
+            paths = [os.path.join(*homes, os.path.basename(path)) for path in paths]
+        taken = set(found)
+        guesses = (folder.spellings.get(fold(path)) for path in paths)
         return [
-            image or folder.spellings.get(fold(path))
-            for image, path in zip(found, paths, strict=True)
+            image or (None if guess in taken else guess)
+            for image, guess in zip(found, guesses, strict=True)
         ]
 
     matches = _match_endings(names, folder.images)

@@ -81,13 +81,13 @@ def read_data(
 
 
 def _read(source: Path) -> _Reading:
-    files, findings = Files(SUFFIXES), Findings()
+    files = Files(SUFFIXES)
     if not source.is_dir() and source.suffix.lower() not in FILE_READERS:
         raise UserError(
             f"{source} is not a COCO .json or a YOLO .yaml file. Give the data's folder, unpacked."
         )
     folder = Folder.around(source, files)
-    annotations = _annotations(source, folder, findings)
+    annotations, findings = _annotations(source, folder)
     counts = Counter(
         box.name for group in annotations.splits.values() for entry in group for box in entry.boxes
     )
@@ -121,21 +121,34 @@ def _read(source: Path) -> _Reading:
     return _Reading(data, counts, annotations.class_lists, annotations.has_names, files)
 
 
-def _annotations(source: Path, folder: Folder, findings: Findings) -> Annotations:
-    readers = READERS.values() if source.is_dir() else [FILE_READERS[source.suffix.lower()]]
+def _annotations(source: Path, folder: Folder) -> tuple[Annotations, Findings]:
+    """Read the first format that is there, unless a later one labels far more images."""
+    stems = {image.stem for image in folder.images}
+    per_image = {
+        suffix: [path for path in with_suffix(folder.own, [suffix]) if path.stem in stems]
+        for suffix in (".xml", ".txt")
+    }
+    readers = list(READERS.values()) if source.is_dir() else [FILE_READERS[source.suffix.lower()]]
+    best, most = None, -1
     for reader in readers:
+        labels = next((paths for s, paths in per_image.items() if READERS[s] is reader), [])
+        if best and len(labels) <= 1.5 * most:
+            if labels:
+                best[1].add("suspicious", "labels in another format, not read", labels[0].parent)
+            continue
+        findings = Findings()
         if annotations := reader(folder, findings):
-            if reader is read_coco and (
-                others := with_suffix(folder.own, [".xml", *YAML_SUFFIXES])
-            ):
-                unread = others[0].parent if others[0].suffix.lower() == ".xml" else others[0]
-                findings.add("suspicious", "labels in another format, not read", unread)
-            return annotations
+            if best:
+                findings.add("suspicious", "labels in another format, not read", best[0].format)
+            best = annotations, findings
+            most = len({entry.image for group in annotations.splits.values() for entry in group})
+    if best:
+        return best
     images = len(with_suffix(folder.own, IMAGE_SUFFIXES))
     raise UserError(
-        f"Found {f'{images:,} images but ' if images else ''}no labelled images in {source}. "
-        "Expected a COCO .json file (with 'images', 'annotations' and 'categories'), or images "
-        "that each have a Pascal VOC .xml or YOLO .txt file of the same name."
+        f"Found {f'{images:,} images but ' if images else ''}no labels in {source}. Give the "
+        "folder that holds both images and labels: a COCO .json file (with 'images', 'annotations' "
+        "and 'categories'), or for each image a Pascal VOC .xml or YOLO .txt file of the same name."
     )
 
 

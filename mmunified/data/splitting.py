@@ -32,6 +32,10 @@ def separate(splits: dict[str, list[Sample]], findings: Findings) -> dict[str, l
             if sample.content in evaluated:
                 findings.add("dropped", f"training images that are also in {name}", sample.path)
         kept["train"] = rest
+    validated = {sample.content for sample in kept.get("val", [])}
+    for sample in kept.get("test", []):
+        if sample.content in validated:
+            findings.add("suspicious", "test images that are also in val", sample.path)
     return kept
 
 

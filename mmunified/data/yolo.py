@@ -15,7 +15,7 @@ from mmunified.data.layout import (
     group_splits,
     pair_labels,
 )
-from mmunified.data.records import Annotations, Box, Entry
+from mmunified.data.records import Annotations, Box, Entry, Members
 from mmunified.data.yolo_index import read_index
 from mmunified.errors import UserError
 
@@ -31,30 +31,15 @@ def read_yolo(folder: Folder, findings: Findings) -> Annotations | None:
     texts = with_suffix(folder.nearby + _beside(images, folder), [".txt", *NAMES_SUFFIXES])
     texts = list(dict.fromkeys(texts))
     names_files = [path for path in texts if _holds_names(path)]
-    label_files = [
-        path for path in texts if not _holds_names(path) and path.stem.lower() not in SPLIT_WORDS
-    ]
-    pairs = pair_labels(label_files, list(dict.fromkeys(images + folder.images)))
-    label_of: dict[Path, Path] = {}
-    for label, paired in pairs.items():
-        for image in paired:
-            if label_of.setdefault(image, label) != label:
-                raise UserError(f"{label_of[image]} and {label} both label {image}. Remove one.")
+    label_files = [path for path in texts if not _holds_names(path)]
+    label_of = _pair(label_files, list(dict.fromkeys(images + folder.images)), findings)
     if not label_of and not declared:
         return None
-
-    label_folders = {label.parent for label in label_of.values()}
-    for label, paired in pairs.items():
-        if not paired and label.parent in label_folders and "readme" not in label.name.lower():
-            findings.add("dropped", "label files whose image was not found", label)
-    if not members:
-        image_folders = {image.parent for image in label_of}
-        for image in images:
-            if image.parent in image_folders:
-                split = folder.split_of(image) or folder.split_of(label_of.get(image, image))
-                members.append((split, image))
-            else:
-                findings.add("dropped", "images in a folder with no labels", image)
+    if members:
+        for image in sorted(label_of.keys() - set(images)):
+            findings.add("dropped", "labelled images that no split lists", image)
+    else:
+        members = _by_folder(images, label_of, folder, findings)
 
     @cache
     def names_for(label_folder: Path) -> list[str] | None:
@@ -68,7 +53,9 @@ def read_yolo(folder: Folder, findings: Findings) -> Annotations | None:
                 -len(path.parts),
             ),
         )
-        return [clean_name(line, f"{nearest}:{number}") for number, line in read_lines(nearest)]
+        if not (lines := read_lines(nearest)):
+            raise UserError(f"{nearest} is empty. Write one class name on each line.")
+        return [clean_name(line, f"{nearest}:{number}") for number, line in lines]
 
     annotations = Annotations("YOLO", {}, has_names=bool(declared or names_files))
     for split, group in group_splits(members).items():
@@ -93,6 +80,40 @@ def read_yolo(folder: Folder, findings: Findings) -> Annotations | None:
         annotations.class_lists = [[str(index) for index in range(count)]]
         findings.add("suspicious", "no data.yaml or classes.txt, so no class names", folder.root)
     return annotations
+
+
+def _pair(labels: list[Path], images: list[Path], findings: Findings) -> dict[Path, Path]:
+    """The label file of each image that has one."""
+    # A converted data set keeps its original text files, so those in labels/ come first.
+    pairs = pair_labels(sorted(labels, key=lambda label: "labels" not in label.parts), images)
+    label_of: dict[Path, Path] = {}
+    for label, paired in pairs.items():
+        for image in paired:
+            first = label_of.setdefault(image, label)
+            if first != label and ("labels" in first.parts) == ("labels" in label.parts):
+                raise UserError(f"{first} and {label} both label {image}. Remove one of them.")
+            if first != label:
+                findings.add("suspicious", "second label files of an image, not read", label)
+    label_folders = {label.parent for label in label_of.values()}
+    for label, paired in pairs.items():
+        is_label = label.stem.lower() not in SPLIT_WORDS and "readme" not in label.name.lower()
+        if not paired and is_label and label.parent in label_folders:
+            findings.add("dropped", "label files whose image was not found", label)
+    return label_of
+
+
+def _by_folder(
+    images: list[Path], label_of: dict[Path, Path], folder: Folder, findings: Findings
+) -> Members:
+    members: Members = []
+    labelled_folders = {image.parent for image in label_of}
+    for image in images:
+        if image.parent in labelled_folders:
+            split = folder.split_of(image) or folder.split_of(label_of.get(image, image))
+            members.append((split, image))
+        else:
+            findings.add("dropped", "images in a folder with no labels", image)
+    return members
 
 
 def _box(line: str, path: Path, number: int, names: list[str] | None, has_keypoints: bool) -> Box:

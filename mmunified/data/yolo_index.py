@@ -10,7 +10,7 @@ from mmunified.data.classes import clean_name
 from mmunified.data.files import read_bytes, read_lines, with_suffix
 from mmunified.data.findings import Findings
 from mmunified.data.images import IMAGE_SUFFIXES
-from mmunified.data.layout import SPLIT_WORDS, Folder, locate_images, path_parts
+from mmunified.data.layout import SPLIT_WORDS, Folder, locate_images, path_parts, split_named
 from mmunified.data.records import Members
 from mmunified.errors import UserError
 
@@ -32,7 +32,8 @@ def read_index(folder: Folder, findings: Findings) -> Index:
         return Index(_from_lists(folder, findings))
     path, settings = found
     members: Members = []
-    for key, value in settings.items():
+    # A file above the folder describes more than the user pointed at.
+    for key, value in settings.items() if path.is_relative_to(folder.root) else ():
         for entry in value if isinstance(value, list) else [value]:
             if key not in SPLIT_WORDS or entry in ("", "null", "~", "None"):
                 continue
@@ -65,7 +66,8 @@ def _find_settings(folder: Folder) -> tuple[Path, dict[str, Any]] | None:
             settings = yaml.load(read_bytes(path, MAX_YAML_BYTES), yaml.BaseLoader)
         except (yaml.YAMLError, RecursionError, UserError) as error:
             if expected:
-                raise UserError(f"{path} is not valid UTF-8 YAML. Correct it: {error}") from error
+                cause = " ".join(str(error).split())
+                raise UserError(f"{path} is not valid UTF-8 YAML. Correct it: {cause}") from error
             continue
         if isinstance(settings, dict) and ("names" in settings or expected):
             found.append((path, settings))
@@ -97,11 +99,13 @@ def _resolve(entry: str, settings_path: Path, base: str, folder: Folder) -> Path
     """Find a split although the data set may have moved since its paths were written."""
     here, entry = settings_path.parent, entry.replace("\\", "/")
     parts = path_parts(entry)
+    # Leading folders may go, but not the one that tells this split from the others.
+    last = max((n for n, part in enumerate(parts) if split_named(part)), default=len(parts) - 1)
     candidates = [
         # Roboflow writes '../train/images' for a folder beside the file.
         here.joinpath(*(part for part in parts if part != "..")),
         here / entry,
-        *(here.joinpath(*parts[start:]) for start in range(1, len(parts))),
+        *(here.joinpath(*parts[start:]) for start in range(1, last + 1)),
     ]
     if base_parts := path_parts(base):
         candidates.insert(0, here / os.path.expanduser(base.replace("\\", "/")) / entry)

@@ -53,7 +53,8 @@ def _fault(sample: Sample) -> Path | None:
 def _choose(samples: list[Sample], seed: int) -> list[Sample]:
     """Random samples, those that show another class first."""
     shown: set[int] = set()
-    novel, rest = [], []
+    novel: list[Sample] = []
+    rest: list[Sample] = []
     for sample in random.Random(seed).sample(samples, len(samples)):
         labels = set(sample.labels())
         (rest if labels <= shown else novel).append(sample)

@@ -54,6 +54,7 @@ def test_unreadable(tmp_path, content):
             read(tmp_path / "a.jpg")
 
 
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize("side", [13_000, 60_000])
 def test_huge_image_is_refused_from_its_header(tmp_path, side):
     with pytest.raises(UserError, match="megapixels"):
