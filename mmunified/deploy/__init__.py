@@ -1,0 +1,5 @@
+"""From a checkpoint to predictions."""
+
+from mmunified.deploy.predictor import Predictor, load
+
+__all__ = ["Predictor", "load"]

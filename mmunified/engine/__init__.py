@@ -1,0 +1,22 @@
+"""Hooks, optimiser construction and metrics that several methods share."""
+
+from mmunified.engine.checkpoint_hook import BestAndLastCheckpointHook
+from mmunified.engine.coco_metric import FastCocoMetric
+from mmunified.engine.curves import CurvesHook
+from mmunified.engine.ema import RampedEMA, RampedEMAHook
+from mmunified.engine.fine_tune import FineTuneHook
+from mmunified.engine.optimizer import GroupedOptimWrapperConstructor
+from mmunified.engine.progress import ProgressBarHook
+from mmunified.host.precision import MixedPrecisionOptimWrapper
+
+__all__ = [
+    "BestAndLastCheckpointHook",
+    "CurvesHook",
+    "FastCocoMetric",
+    "FineTuneHook",
+    "GroupedOptimWrapperConstructor",
+    "MixedPrecisionOptimWrapper",
+    "ProgressBarHook",
+    "RampedEMA",
+    "RampedEMAHook",
+]

@@ -1,0 +1,30 @@
+"""The `mmunified` command. Importing the package takes seconds, so arguments are parsed first."""
+
+import os
+import runpy
+import sys
+from importlib.util import find_spec
+
+
+def main() -> None:
+    package = find_spec("mmunified")
+    assert package and package.origin
+    parser = runpy.run_path(os.path.join(os.path.dirname(package.origin), "cli", "parser.py"))
+    arguments = parser["build_parser"]().parse_args()
+    # MMEngine chooses its device when it is imported.
+    device = getattr(arguments, "device", None)
+    if device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    elif device and ":" in device:
+        index = int(device.partition(":")[2])
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
+        os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
+
+    from mmunified.cli.main import run
+
+    sys.exit(run(arguments))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+_base_ = "./yolor-csp_coco.py"
+
+model = dict(variant="csp-x")

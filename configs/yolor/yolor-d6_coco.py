@@ -1,0 +1,3 @@
+_base_ = "./yolor-p6_coco.py"
+
+model = dict(variant="d6")

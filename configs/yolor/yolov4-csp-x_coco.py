@@ -1,0 +1,3 @@
+_base_ = "./yolov4-csp_coco.py"
+
+model = dict(variant="csp-x")

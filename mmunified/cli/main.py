@@ -1,0 +1,67 @@
+"""Runs a parsed command line."""
+
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any
+
+import torch
+from mmengine.config import DictAction
+
+from mmunified.cli import printing
+from mmunified.errors import UserError
+from mmunified.workflows.build_ops import build_ops
+from mmunified.workflows.check import check
+from mmunified.workflows.demo import demo
+from mmunified.workflows.evaluate import evaluate
+from mmunified.workflows.info import info
+from mmunified.workflows.predict import predict
+from mmunified.workflows.train import train
+from mmunified.workflows.zoo import list_models
+
+# Each command's workflow, and how its result reads.
+COMMANDS: dict[str, tuple[Callable[..., dict], Callable[[dict], str]]] = {
+    "demo": (demo, printing.demo),
+    "check": (check, printing.check),
+    "train": (train, printing.train),
+    "test": (evaluate, printing.test),
+    "predict": (predict, printing.predict),
+    "list": (lambda: {"models": list_models()}, printing.models),
+    "info": (info, printing.fields),
+    "build-ops": (build_ops, printing.fields),
+}
+
+
+def run(arguments: Namespace) -> int:
+    """The exit status: 2 for a user's mistake, 1 if some inputs failed, 130 if interrupted."""
+    options = vars(arguments).copy()
+    workflow, describe = COMMANDS[options.pop("command")]
+    as_json = options.pop("json", False)
+    try:
+        device = options.pop("device", "cpu")
+        if device != "cpu" and not torch.cuda.is_available():
+            raise UserError(f"--device {device}: PyTorch finds no such GPU. Use --device cpu")
+        if "cfg_options" in options:
+            options["cfg_options"] = _parse_overrides(options["cfg_options"])
+        with redirect_stdout(sys.stderr):  # Standard output is for the result alone.
+            result = workflow(**options)
+    except UserError as error:
+        # An error from a loader process arrives behind that process's traceback.
+        message = str(error).rpartition("UserError: ")[2].strip()
+        print(f"mmunified: {message}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("mmunified: interrupted", file=sys.stderr)
+        return 130
+    print(json.dumps(result) if as_json else describe(result))
+    return 1 if result.get("failed") else 0
+
+
+def _parse_overrides(pairs: list[str]) -> dict[str, Any]:
+    if malformed := [pair for pair in pairs if "=" not in pair]:
+        raise UserError(f"--cfg-options takes KEY=VALUE, not {malformed[0]!r}")
+    parsed = Namespace()
+    DictAction([], "options")(None, parsed, pairs)
+    return parsed.options

@@ -1,0 +1,100 @@
+"""The command line's grammar. It is read before the package is imported, so it imports none of it.
+
+An argument's name is that of its workflow's parameter. One that is not given is left out, so that
+the workflow's default applies.
+"""
+
+import math
+import re
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+
+
+def _number(kind: type, low: float, high: float = math.inf) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        value = kind(text)
+        if not low <= value <= high or math.isinf(value):
+            wanted = f"at least {low}" if math.isinf(high) else f"between {low} and {high}"
+            raise ArgumentTypeError(f"must be {wanted}")
+        return value
+
+    return number
+
+
+def _device(text: str) -> str:
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", text):
+        raise ArgumentTypeError("must be cpu, cuda or cuda:N")
+    return text
+
+
+_DATA_HELP = "a folder or an annotation file, in COCO, Pascal VOC or YOLO layout"
+_SHARED: dict[str, dict] = {
+    "--device": dict(type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)"),
+    "--batch-size": dict(type=_number(int, 1), metavar="N", help="images per batch"),
+    "--seed": dict(type=_number(int, 0, 2**32 - 1), metavar="N", help="random seed (default: 0)"),
+    "--cfg-options": dict(nargs="+", metavar="KEY=VALUE", help="config overrides, as in mmdet"),
+}
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="mmunified", description="Train, test and run object detectors.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, summary: str, *shared: str) -> ArgumentParser:
+        sub = commands.add_parser(
+            name, help=summary, description=summary, argument_default=SUPPRESS
+        )
+        for flag in shared:
+            sub.add_argument(flag, **_SHARED[flag])
+        sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
+        return sub
+
+    demo = command("demo", "generate data, train, test and draw", "--device", "--seed")
+    demo.add_argument("--out", help="the folder to work in (default: demo-output)")
+
+    check = command("check", "report what a data set holds, and draw its labels")
+    check.add_argument("source", metavar="DATA", help=_DATA_HELP)
+    check.add_argument("--out", default="check-output", help="the picture's folder (%(default)s)")
+
+    train = command("train", "train a model on your data", *_SHARED)
+    train.add_argument("model", metavar="MODEL", help="a name from `mmunified list`, or a config")
+    train.add_argument("--data", required=True, help=_DATA_HELP)
+    train.add_argument("--out", required=True, help="the folder for checkpoints and pictures")
+    length = train.add_mutually_exclusive_group()
+    length.add_argument("--epochs", type=_number(int, 1), metavar="N", help="the run's length")
+    length.add_argument(
+        "--minutes", type=_number(float, 0.01), metavar="M", help="as many epochs as fit in M"
+    )
+    train.add_argument("--size", type=_number(int, 64, 4096), metavar="S", help="image long side")
+    origin = train.add_mutually_exclusive_group()
+    origin.add_argument("--weights", metavar="W", help="start from this checkpoint")
+    origin.add_argument("--scratch", action="store_true", help="use no pretrained weights")
+    train.add_argument("--resume", action="store_true", help="go on with the run in OUT")
+
+    test = command(
+        "test",
+        "score a checkpoint, overall and per class",
+        "--device",
+        "--batch-size",
+        "--cfg-options",
+    )
+    test.add_argument("checkpoint", metavar="CHECKPOINT")
+    test.add_argument("--data", required=True, help=_DATA_HELP)
+    test.add_argument(
+        "--split", metavar="NAME", help="train, val, test or all (default: test, else val)"
+    )
+
+    predict = command("predict", "find objects in images", "--device", "--batch-size")
+    predict.add_argument("checkpoint", metavar="CHECKPOINT")
+    predict.add_argument("inputs", metavar="INPUT", nargs="+", help="images or folders")
+    predict.add_argument(
+        "--out", required=True, help="the folder for pictures and predictions.json"
+    )
+    predict.add_argument(
+        "--score", type=_number(float, 0, 1), metavar="T", help="the lowest score (default: 0.25)"
+    )
+
+    command("list", "show the models")
+    command("info", "show versions, the device and which ops are in use")
+    command("build-ops", "compile mmcv's own ops for the installed PyTorch")
+    return parser

@@ -1,0 +1,46 @@
+"""Each command's result, as text for people."""
+
+import yaml
+
+from mmunified.engine.coco_metric import class_table, headline
+
+
+def fields(result: dict) -> str:
+    return yaml.safe_dump(result, sort_keys=False, allow_unicode=True, width=200).rstrip()
+
+
+def _paths(result: dict, *keys: str) -> str:
+    return "\n".join(f"{key:<12}{result[key]}" for key in keys)
+
+
+def models(result: dict) -> str:
+    width = max(len(model["name"]) for model in result["models"]) + 2
+    return "\n".join(f"{m['name']:<{width}}{m['description']}" for m in result["models"])
+
+
+def check(result: dict) -> str:
+    return f"{result['report']}\n{_paths(result, 'picture')}"
+
+
+def test(result: dict) -> str:
+    summary = f"{result['images']} images of split {result['split']}: {headline(result['metrics'])}"
+    return f"{class_table(result['per_class'])}\n{summary}" if result["per_class"] else summary
+
+
+def train(result: dict) -> str:
+    return (
+        f"{test(result['validation'])}\n"
+        f"Best at epoch {result['best_epoch']} of {result['epochs']}; {result['seconds']:.0f} s\n"
+        + _paths(result, "checkpoint", "config", "curves", "samples")
+    )
+
+
+def demo(result: dict) -> str:
+    paths = _paths(result, "checkpoint", "curves", "samples", "pictures")
+    return f"{test(result['test'])}\n{paths}"
+
+
+def predict(result: dict) -> str:
+    failed = f"; {len(result['failed'])} could not be read" if result["failed"] else ""
+    counts = f"{result['detections']} detections in {result['images']} images{failed}"
+    return f"{counts}\n{_paths(result, 'predictions')}"

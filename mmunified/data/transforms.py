@@ -1,0 +1,59 @@
+"""Pipeline steps that several methods share. Images are uint8 BGR, (H, W, 3)."""
+
+import cv2
+import numpy as np
+from mmcv.transforms import BaseTransform
+from mmdet.registry import TRANSFORMS
+
+from mmunified.data.images import to_eight_bit
+
+GREY = 114  # what padding and empty canvas are filled with
+
+
+def resize_long_side(image: np.ndarray, size: int) -> tuple[np.ndarray, tuple[float, float]]:
+    """The image with a long side of ``size``, and the factors applied to x and y."""
+    height, width = image.shape[:2]
+    factor = size / max(height, width)
+    target = max(1, round(width * factor)), max(1, round(height * factor))
+    interpolation = cv2.INTER_AREA if factor < 1 else cv2.INTER_LINEAR
+    resized = cv2.resize(image, target, interpolation=interpolation)
+    return resized, (target[0] / width, target[1] / height)
+
+
+@TRANSFORMS.register_module()
+class ToEightBit(BaseTransform):
+    """Scales a deeper ``img`` to 8 bits, as ``read_image`` does."""
+
+    def transform(self, results: dict) -> dict:
+        results["img"] = to_eight_bit(results["img"])
+        return results
+
+
+@TRANSFORMS.register_module()
+class ResizeLongSide(BaseTransform):
+    """For testing: resizes ``img``, sets ``img_shape`` and ``scale_factor``, and leaves boxes."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def transform(self, results: dict) -> dict:
+        results["img"], results["scale_factor"] = resize_long_side(results["img"], self.size)
+        results["img_shape"] = results["img"].shape[:2]
+        return results
+
+
+@TRANSFORMS.register_module()
+class RandomHSVGain(BaseTransform):
+    """Multiplies the hue, saturation and value of ``img`` by 1 ± up to the given amounts."""
+
+    def __init__(self, hue: float = 0.015, saturation: float = 0.7, value: float = 0.4) -> None:
+        self.amounts = np.array([hue, saturation, value])
+
+    def transform(self, results: dict) -> dict:
+        gains = 1 + np.random.uniform(-1, 1, 3) * self.amounts
+        table = np.arange(256)[:, None, None] * gains  # (256, 1, 3)
+        table[..., 0] %= 180  # OpenCV's hue circle
+        hsv = cv2.cvtColor(results["img"], cv2.COLOR_BGR2HSV)
+        hsv = cv2.LUT(hsv, table.clip(0, 255).astype(np.uint8))
+        results["img"] = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)
+        return results

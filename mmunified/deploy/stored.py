@@ -1,0 +1,49 @@
+"""A checkpoint as a whole model: its config, classes and weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from mmdet.registry import MODELS
+from mmengine.config import Config
+from mmengine.model import revert_sync_batchnorm
+from mmengine.registry import DefaultScope
+from torch import Tensor, nn
+
+from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION
+from mmunified.errors import UserError
+from mmunified.host.checkpoints import read_checkpoint
+from mmunified.host.safe_config import parse_config
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    """What a checkpoint says of itself. Reading one runs no code from it."""
+
+    path: Path
+    cfg: Config
+    classes: tuple[str, ...]
+    state_dict: dict[str, Tensor]
+
+    @classmethod
+    def read(cls, path: str | Path) -> "StoredModel":
+        checkpoint = read_checkpoint(path)
+        meta = checkpoint.get("meta", {})
+        if meta.get(FORMAT_KEY, FORMAT_VERSION) > FORMAT_VERSION:
+            raise UserError(f"{path} was written by a newer mmunified: upgrade to read it")
+        classes = meta.get("dataset_meta", {}).get("classes")
+        if "cfg" not in meta or "state_dict" not in checkpoint or not classes:
+            raise UserError(
+                f"{path} does not hold its config and class names. For an official YOLOR file, "
+                "run `mmunified convert` first"
+            )
+        return cls(Path(path), parse_config(meta["cfg"]), tuple(classes), checkpoint["state_dict"])
+
+    def build(self) -> nn.Module:
+        """The model with its weights, on the CPU, in evaluation mode."""
+        with DefaultScope.overwrite_default_scope("mmdet"):
+            model = revert_sync_batchnorm(MODELS.build(self.cfg.model))
+        try:
+            model.load_state_dict(self.state_dict)
+        except RuntimeError as error:
+            raise UserError(f"The weights in {self.path} do not fit its config: {error}") from error
+        return model.eval()

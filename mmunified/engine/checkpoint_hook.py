@@ -1,0 +1,88 @@
+"""A run's two checkpoints."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+from mmdet.registry import HOOKS
+from mmengine.dist import master_only
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
+
+FORMAT_KEY = "mmunified_format"
+FORMAT_VERSION = 1
+RUN_FILES = ("best.pth", "last.pth", "last_checkpoint", "curves.png")
+
+
+@HOOKS.register_module()
+class BestAndLastCheckpointHook(Hook):
+    """Keeps ``best.pth``, to use, and ``last.pth``, to resume from, in the work folder.
+
+    A file is replaced only by a complete one, and a new run moves an earlier one's files aside.
+
+    Args:
+        metric: The validation result that ``best.pth`` maximises.
+        seconds: ``last.pth`` is written between epochs, at most this often, and at the end.
+    """
+
+    priority = "VERY_LOW"  # after the EMA hook has put the weights in place
+
+    def __init__(self, metric: str = "coco/bbox_mAP", seconds: float = 20) -> None:
+        self.metric, self.seconds = metric, seconds
+        self._saved_at = time.monotonic()
+
+    @master_only
+    def before_train(self, runner: Runner) -> None:
+        self._saved_at = time.monotonic()
+        work_dir = Path(runner.work_dir)
+        earlier = [work_dir / name for name in RUN_FILES if (work_dir / name).exists()]
+        if runner.iter > 0 and not (work_dir / "best.pth").exists():  # resumed from elsewhere
+            runner.message_hub.pop_info("best_score")
+        if runner.iter == 0 and earlier:
+            folder = work_dir / f"before_{runner.timestamp}"
+            folder.mkdir(exist_ok=True)
+            for path in earlier:
+                path.rename(folder / path.name)
+            runner.logger.warning(f"Moved an earlier run's results to {folder}")
+
+    def before_train_epoch(self, runner: Runner) -> None:
+        if time.monotonic() - self._saved_at > self.seconds:
+            self._save_last(runner)
+
+    def after_train(self, runner: Runner) -> None:
+        self._save_last(runner)
+
+    def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
+        score = (metrics or {})[self.metric]
+        if score >= runner.message_hub.get_info("best_score", -math.inf):
+            runner.message_hub.update_info_dict({"best_score": score, "best_epoch": runner.epoch})
+            self._save(runner, "best.pth", resumable=False)
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        checkpoint["meta"][FORMAT_KEY] = FORMAT_VERSION
+        if "optimizer" not in checkpoint:
+            checkpoint.pop("ema_state_dict", None)
+            checkpoint.pop("message_hub")
+
+    @master_only
+    def _save_last(self, runner: Runner) -> None:
+        path = self._save(runner, "last.pth", resumable=True)
+        pointer = path.with_name("last_checkpoint")  # where --resume looks
+        pointer.with_suffix(".partial").write_text(str(path))
+        os.replace(pointer.with_suffix(".partial"), pointer)
+        self._saved_at = time.monotonic()
+
+    @master_only
+    def _save(self, runner: Runner, name: str, resumable: bool) -> Path:
+        path = Path(runner.work_dir, name)
+        partial = path.with_suffix(".partial")
+        runner.save_checkpoint(
+            runner.work_dir,
+            partial.name,
+            save_optimizer=resumable,
+            save_param_scheduler=resumable and runner.param_schedulers is not None,
+            meta={"epoch": runner.epoch, "iter": runner.iter},
+        )
+        os.replace(partial, path)
+        return path

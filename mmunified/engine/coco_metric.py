@@ -1,0 +1,161 @@
+"""COCO box AP, with pycocotools' numbers, computed by hotcoco."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import hotcoco
+import mmengine
+import numpy as np
+from mmdet.registry import METRICS
+from mmengine.evaluator import BaseMetric
+from mmengine.logging import MMLogger
+from terminaltables import AsciiTable
+
+from mmunified.errors import UserError
+
+# Name, then the index of the IoU threshold and of the area range in COCO's precision array.
+_SUMMARIES = (
+    ("mAP", slice(None), 0),
+    ("mAP_50", 0, 0),
+    ("mAP_75", 5, 0),
+    ("mAP_s", slice(None), 1),
+    ("mAP_m", slice(None), 2),
+    ("mAP_l", slice(None), 3),
+)
+
+
+def _to_xywh(corners: np.ndarray) -> np.ndarray:
+    corners = corners.astype(np.float64).reshape(-1, 4)
+    return np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1)
+
+
+def _mean(precision: np.ndarray) -> float:
+    """COCO marks entries without ground truth, and a mean of none, as -1."""
+    known = precision[precision > -1]
+    return float(known.mean()) if known.size else -1.0
+
+
+@METRICS.register_module()
+class FastCocoMetric(BaseMetric):
+    """Scores boxes against each sample's ``instances``, which ``PackDetInputs`` must keep.
+
+    The keys are ``CocoMetric``'s. Results per class are logged, and left in ``per_class``.
+
+    Args:
+        max_detections: COCO's limit per image and class.
+        outfile_prefix: Also writes the detections to ``PREFIX.bbox.json``, in COCO's result format.
+    """
+
+    default_prefix = "coco"
+
+    def __init__(
+        self, max_detections: int = 100, outfile_prefix: str | None = None, **settings: Any
+    ) -> None:
+        super().__init__(**settings)
+        self.max_detections, self.outfile_prefix = max_detections, outfile_prefix
+        self.per_class: dict[str, dict] = {}
+
+    def process(self, data_batch: Any, data_samples: Sequence[dict]) -> None:
+        for sample in data_samples:
+            if "instances" not in sample:
+                raise UserError("FastCocoMetric needs 'instances' in PackDetInputs' meta_keys")
+            instances, found = sample["instances"], sample["pred_instances"]
+            boxes = _to_xywh(np.array([one["bbox"] for one in instances]))
+            facts = [
+                (one["bbox_label"], one.get("area", w * h), one.get("ignore_flag", 0))
+                for one, (w, h) in zip(instances, boxes[:, 2:], strict=True)
+            ]
+            truth = np.column_stack([boxes, np.reshape(facts, (-1, 3))])
+            corners, *rest = (found[key].cpu().numpy() for key in ("bboxes", "scores", "labels"))
+            detections = np.column_stack([_to_xywh(corners), *rest])
+            self.results.append((sample["img_id"], truth, detections))
+
+    def compute_metrics(self, results: list) -> dict[str, float]:
+        results = sorted(results, key=lambda result: result[0])  # COCO breaks ties by image id
+        image_ids, truths, detections = zip(*results, strict=True)
+        if self.outfile_prefix is not None:
+            self._write(image_ids, detections)
+        precision = self._precision(truths, detections)  # (IoU, recall, class, area)
+
+        classes = self.dataset_meta["classes"]
+        counts = np.stack(  # (image, class)
+            [np.bincount(t[t[:, 6] == 0, 4].astype(int), minlength=len(classes)) for t in truths]
+        )
+        self.per_class = {
+            name: {"boxes": int(counts[:, label].sum())}
+            | {key: _mean(precision[iou, :, label, 0]) for key, iou, _ in _SUMMARIES[:3]}
+            for label, name in enumerate(classes)
+        }
+        logger = MMLogger.get_current_instance()
+        logger.info("\n" + class_table(self.per_class))
+        if counts.max() > self.max_detections:
+            logger.warning(
+                f"An image has {counts.max()} objects of one class and only {self.max_detections} "
+                "detections count, so AP cannot reach 1: raise the evaluator's max_detections "
+                "and the model's test_cfg.max_per_img"
+            )
+        return {f"bbox_{key}": _mean(precision[iou, :, :, area]) for key, iou, area in _SUMMARIES}
+
+    def _precision(
+        self, truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]
+    ) -> np.ndarray:
+        # Images and classes are numbered from 1 here, whatever the data's own ids are.
+        ids = np.arange(1, len(truths) + 1)
+        classes = range(1, len(self.dataset_meta["classes"]) + 1)
+        truth, found = np.concatenate(truths), np.concatenate(detections)
+        ground = hotcoco.COCO.from_arrays(
+            [{"id": i, "width": 0, "height": 0} for i in ids.tolist()],
+            [{"id": i, "name": str(i)} for i in classes],
+            np.repeat(ids, [len(one) for one in truths]),
+            truth[:, 4].astype(np.int64) + 1,
+            truth[:, :4],
+            area=truth[:, 5],
+            iscrowd=truth[:, 6].astype(bool),
+        )
+        found_in = np.repeat(ids, [len(one) for one in detections])
+        table = np.column_stack([found_in, found[:, :5], found[:, 5] + 1])
+        evaluation = hotcoco.COCOeval(ground, ground.load_res(table), "bbox")
+        evaluation.params.max_dets = [self.max_detections]
+        evaluation.evaluate()
+        evaluation.accumulate()
+        assert evaluation.eval is not None
+        return np.asarray(evaluation.eval["precision"])[..., 0]
+
+    def _write(self, image_ids: Sequence[int], detections: Sequence[np.ndarray]) -> None:
+        meta = self.dataset_meta
+        category_ids = meta.get("category_ids", range(1, len(meta["classes"]) + 1))
+        records = [
+            {
+                "image_id": image,
+                "category_id": category_ids[int(label)],
+                "bbox": box,
+                "score": score,
+            }
+            for image, rows in zip(image_ids, detections, strict=True)
+            for *box, score, label in rows.tolist()
+        ]
+        mmengine.dump(records, Path(f"{self.outfile_prefix}.bbox.json"))
+
+
+def class_table(per_class: dict[str, dict]) -> str:
+    """``FastCocoMetric.per_class`` as text."""
+    rows = [
+        [name, str(row["boxes"])]
+        + [f"{row[key]:.3f}" if row[key] >= 0 else "-" for key, _, _ in _SUMMARIES[:3]]
+        for name, row in per_class.items()
+    ]
+    return AsciiTable([["class", "boxes", "AP", "AP50", "AP75"], *rows]).table
+
+
+def headline_name(key: str) -> str | None:
+    """How a result is called in summaries, or None for a loss or a finer COCO figure."""
+    if key.startswith("coco/"):
+        return {"mAP": "AP", "mAP_50": "AP50", "mAP_75": "AP75"}.get(key.removeprefix("coco/bbox_"))
+    return key if "/" in key else None
+
+
+def headline(metrics: dict[str, float]) -> str:
+    """The main results on one line."""
+    named = ((headline_name(key), value) for key, value in metrics.items())
+    return "  ".join(f"{name} {value:.3f}" for name, value in named if name)

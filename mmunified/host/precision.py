@@ -1,0 +1,62 @@
+"""Mixed precision on any device. MMEngine's ``AmpOptimWrapper`` refuses a CPU."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from mmdet.registry import OPTIM_WRAPPERS
+from mmengine.optim import AmpOptimWrapper, OptimWrapper
+from torch import Tensor, nn
+
+from mmunified.errors import check_choice
+
+GradScaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # moved in PyTorch 2.3
+
+
+def fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware computes in it, else float32: emulating it is slower."""
+    if device.type == "cuda":
+        native = torch.cuda.get_device_capability(device)[0] >= 8
+    else:
+        # Older PyTorch cannot tell.
+        native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return torch.bfloat16 if native else torch.float32
+
+
+@OPTIM_WRAPPERS.register_module()
+class MixedPrecisionOptimWrapper(AmpOptimWrapper):
+    """Mixed precision where it pays, and gradient accumulation that a schedule can change.
+
+    Args:
+        dtype: Of the forward pass: "auto" (``fastest_dtype``), "bfloat16", "float32" or, on a GPU,
+            "float16" with loss scaling.
+        loss_scale: As for ``AmpOptimWrapper``; only float16 uses it.
+    """
+
+    def __init__(self, dtype: str = "auto", loss_scale: Any = "dynamic", **settings: Any) -> None:
+        self.device = settings["optimizer"].param_groups[0]["params"][0].device
+        on_gpu = ("float16",) if self.device.type == "cuda" else ()
+        check_choice("dtype", dtype, ("auto", "bfloat16", "float32", *on_gpu))
+        if dtype == "float16":
+            super().__init__(loss_scale, dtype, **settings)
+        else:
+            OptimWrapper.__init__(self, **settings)
+            self.loss_scaler = GradScaler(enabled=False)
+            self._scale_update_param = None
+        self.cast_dtype = fastest_dtype(self.device) if dtype == "auto" else getattr(torch, dtype)
+        self._gain: float | None = None
+
+    def sum_gradients(self, steps: int, gain: float) -> None:
+        """From now on, sums the gradients of ``gain`` times the loss over ``steps`` steps."""
+        self._accumulative_counts, self._gain = steps, gain
+
+    def scale_loss(self, loss: Tensor) -> Tensor:
+        return super().scale_loss(loss) if self._gain is None else loss * self._gain
+
+    @contextmanager
+    def optim_context(self, model: nn.Module) -> Iterator[None]:
+        full = self.cast_dtype == torch.float32
+        autocast = nullcontext() if full else torch.autocast(self.device.type, self.cast_dtype)
+        with OptimWrapper.optim_context(self, model), autocast:
+            yield

@@ -1,0 +1,66 @@
+"""What we need of MMEngine's runner, and it has no public way to ask for."""
+
+import io
+import logging
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+from unittest.mock import patch
+
+from mmengine.config import Config
+from mmengine.model import is_model_wrapper
+from mmengine.runner import CheckpointLoader, Runner
+
+from mmunified.host.checkpoints import read_checkpoint
+
+
+def bare_model(runner: Runner) -> Any:
+    """The model without its distributed wrapper."""
+    return runner.model.module if is_model_wrapper(runner.model) else runner.model
+
+
+def is_resuming(runner: Runner) -> bool:
+    """Whether the checkpoint being loaded continues a run, and is not only its starting weights."""
+    return runner._resume
+
+
+def is_training(runner: Runner) -> bool:
+    """Whether the runner was asked to train. Asking for ``train_loop`` would build one."""
+    return not isinstance(runner._train_loop, dict | None)
+
+
+def _read_without_code(filename: str, map_location: Any = None) -> dict:
+    checkpoint = read_checkpoint(filename)
+    checkpoint.get("meta", {}).pop("config", None)  # Runner.resume would execute it.
+    return checkpoint
+
+
+@contextmanager
+def quiet_runner(cfg: Config) -> Iterator[Runner]:
+    """The stock runner, for use inside another program.
+
+    Its full log goes to its file, and only warnings go to standard error. It shares no state with
+    earlier runners, and local checkpoints are read without running code from them.
+    """
+    cfg = cfg.copy()
+    # Loggers, message hubs and visualisers are global by name.
+    cfg.experiment_name = f"run-{uuid.uuid4().hex[:8]}"
+    if cfg.get("visualizer"):
+        cfg.visualizer = {**cfg.visualizer, "name": cfg.experiment_name}
+    with redirect_stdout(io.StringIO()):
+        runner = Runner.from_cfg(cfg)
+    console, *files = runner.logger.handlers
+    console.setStream(sys.stderr)
+    console.setLevel(logging.WARNING)
+    console.setFormatter(logging.Formatter())
+    console.addFilter(lambda record: "will be deprecated" not in record.getMessage())
+    try:
+        with patch.dict(CheckpointLoader._schemes, {"": _read_without_code}):
+            yield runner
+    finally:
+        console.setLevel(logging.CRITICAL)
+        for handler in files:
+            runner.logger.removeHandler(handler)
+            handler.close()

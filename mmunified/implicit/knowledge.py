@@ -1,0 +1,55 @@
+"""Implicit knowledge: a learned constant per channel, and the operator that applies it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmunified.errors import check_choice
+from mmunified.implicit.modelling import MODELLINGS, PRIOR_STD
+
+OPERATORS = ("add", "multiply", "concatenate")
+
+
+class ImplicitKnowledge(nn.Module):
+    """Combines features x, (N, C, ...), with g, (C,): x + g, x ⊙ g or [g, x].
+
+    Args:
+        channels: C.
+        operator: One of ``OPERATORS``.
+        modelling: A key of ``MODELLINGS``.
+        std: The spread of g's start about the operator's neutral value. 0 starts as the identity.
+        options: The modelling's own settings: ``size``, ``depth`` or ``density``.
+    """
+
+    weight_decay = False  # Decay would pull a multiplicative g away from its neutral 1.
+
+    def __init__(
+        self,
+        channels: int,
+        operator: str = "add",
+        modelling: str = "vector",
+        std: float = PRIOR_STD,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        check_choice("operator", operator, OPERATORS)
+        check_choice("modelling", modelling, MODELLINGS)
+        self.operator = operator
+        self.neutral = 1.0 if operator == "multiply" else 0.0
+        self.model = MODELLINGS[modelling](channels, self.neutral, std, **options)
+
+    def value(self) -> Tensor:
+        """g, (C,). Never in reduced precision: bf16 cannot tell 1.003 from 1."""
+        with torch.autocast(next(self.parameters()).device.type, enabled=False):
+            return self.model()
+
+    def forward(self, features: Tensor) -> Tensor:
+        g = self.value().view(1, -1, *[1] * (features.dim() - 2))
+        if self.operator == "concatenate":
+            return torch.cat([g.to(features.dtype).expand_as(features), features], dim=1)
+        combined = features * g if self.operator == "multiply" else features + g
+        return combined.to(features.dtype)
+
+    def extra_repr(self) -> str:
+        return f"operator={self.operator}"

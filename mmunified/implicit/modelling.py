@@ -1,0 +1,106 @@
+"""The ways to model an implicit representation g: learned, and independent of the input.
+
+Each takes no input and returns g, (C,), which starts as N(centre, std²). With ``std=0`` it starts
+at ``centre`` and still receives gradients.
+"""
+
+import torch
+from torch import Tensor, nn
+
+PRIOR_STD = 0.02
+
+
+class Vector(nn.Module):
+    """g = z."""
+
+    def __init__(self, channels: int, centre: float, std: float) -> None:
+        super().__init__()
+        self.prior = nn.Parameter(centre + std * torch.randn(channels))
+
+    def forward(self) -> Tensor:
+        return self.prior
+
+
+class Network(nn.Module):
+    """g = W z + b, or ``depth`` such layers with SiLU between them. z has 2C values by default."""
+
+    def __init__(
+        self, channels: int, centre: float, std: float, depth: int = 1, size: int | None = None
+    ) -> None:
+        super().__init__()
+        size = size or 2 * channels
+        self.prior = nn.Parameter(PRIOR_STD * torch.randn(size))
+        hidden = [layer for _ in range(depth - 1) for layer in (nn.Linear(size, size), nn.SiLU())]
+        output = nn.Linear(size, channels)
+        self.layers = nn.Sequential(*hidden, output)
+        with torch.no_grad():
+            output.bias += centre + std * torch.randn(channels) - self()
+
+    def forward(self) -> Tensor:
+        return self.layers(self.prior)
+
+
+class Factorisation(nn.Module):
+    """g = Zᵀc + b, for ``size`` basis vectors Z (2C by default), coefficients c and a scalar b."""
+
+    def __init__(self, channels: int, centre: float, std: float, size: int | None = None) -> None:
+        super().__init__()
+        size = size or 2 * channels
+        self.basis = nn.Parameter(std * torch.randn(size, channels))
+        self.coefficients = nn.Parameter(torch.randn(size))
+        self.bias = nn.Parameter(torch.tensor([centre]))
+        with torch.no_grad():
+            self.coefficients /= self.coefficients.norm()  # so that Zᵀc has the spread of Z
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        """Z, (size, C), and c, (size,), with their constraints applied."""
+        return self.basis, self.coefficients
+
+    def forward(self) -> Tensor:
+        basis, coefficients = self.factors()
+        return coefficients @ basis + self.bias
+
+
+class SparseFactorisation(Factorisation):
+    """Only the largest ``density`` share of the coefficients is non-zero."""
+
+    def __init__(
+        self,
+        channels: int,
+        centre: float,
+        std: float,
+        size: int | None = None,
+        density: float = 0.125,
+    ) -> None:
+        super().__init__(channels, centre, std, size)
+        self.active = max(1, round(density * len(self.coefficients)))
+        with torch.no_grad():
+            self.coefficients /= self.factors()[1].norm()
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        dense = self.coefficients
+        dropped = dense.detach().index_fill(0, dense.abs().topk(self.active).indices, 0)
+        # Dropped coefficients keep their gradient, so that they can become active.
+        return self.basis, dense - dropped
+
+
+class NonNegativeFactorisation(Factorisation):
+    """Z and c are non-negative; the scalar b lets g take either sign."""
+
+    def __init__(self, channels: int, centre: float, std: float, size: int | None = None) -> None:
+        super().__init__(channels, centre, std, size)
+        with torch.no_grad():
+            self.basis += 3 * max(std, PRIOR_STD)  # away from |x|'s kink, which has no gradient
+            self.bias += centre - self().mean()
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return self.basis.abs(), self.coefficients.abs()
+
+
+MODELLINGS: dict[str, type[nn.Module]] = {
+    "vector": Vector,
+    "network": Network,
+    "factorisation": Factorisation,
+    "sparse": SparseFactorisation,
+    "non_negative": NonNegativeFactorisation,
+}

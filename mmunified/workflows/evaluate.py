@@ -1,0 +1,67 @@
+"""`mmunified test`: a checkpoint's metrics on labelled data."""
+
+import tempfile
+from pathlib import Path
+
+from mmdet.utils import get_test_pipeline_cfg
+from mmengine.config import Config
+
+from mmunified.deploy.stored import StoredModel
+from mmunified.host.runner import quiet_runner
+from mmunified.workflows.own_data import use_data
+from mmunified.workflows.settings import as_list, components, merge_options
+
+
+def evaluate(
+    checkpoint: str | Path,
+    data: str | Path,
+    split: str | None = None,
+    batch_size: int | None = None,
+    cfg_options: dict | None = None,
+) -> dict:
+    """The ``metrics``, overall and ``per_class``, on a split: by default test, else val."""
+    stored = StoredModel.read(checkpoint)
+    cfg = _test_config(stored)
+    # Data without a validation split is split again as it was for training.
+    seed = next((p["split_seed"] for p in components(stored.cfg) if "split_seed" in p), 0)
+    labelled = use_data(cfg, data, stored.classes, seed)
+    dataset = cfg.test_dataloader.dataset
+    trained_on = {part.get("source") for part in components(stored.cfg.get("train_dataloader"))}
+    if dataset.split == "val" and labelled.held_out_seed is not None:
+        dataset.split = "val" if str(labelled.source) in trained_on else "all"
+    dataset.split = split or dataset.split
+    if batch_size:
+        cfg.test_dataloader.batch_size = batch_size
+    merge_options(cfg, cfg_options)
+
+    with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
+        metrics = runner.test()
+    per_class = [getattr(metric, "per_class", {}) for metric in runner.test_evaluator.metrics]
+    return {
+        "split": dataset.split,
+        "images": len(runner.test_dataloader.dataset),
+        "metrics": {name: float(value) for name, value in metrics.items()},
+        "per_class": per_class[0],
+    }
+
+
+def _test_config(stored: StoredModel) -> Config:
+    """Only what testing needs: a stored config's hooks and output files are not ours to run."""
+    loader = stored.cfg.test_dataloader
+    settings = {
+        "default_scope": "mmdet",
+        "model": stored.cfg.model,
+        "load_from": str(stored.path),
+        "test_cfg": {"type": "TestLoop"},
+        "test_dataloader": {
+            "batch_size": loader.get("batch_size", 1),
+            "sampler": {"type": "DefaultSampler", "shuffle": False},
+            "dataset": {"pipeline": get_test_pipeline_cfg(stored.cfg)},
+        },
+        "test_evaluator": [
+            {key: value for key, value in metric.items() if "file" not in key}
+            for metric in as_list(stored.cfg.test_evaluator)
+        ],
+        "default_hooks": {"progress": {"type": "ProgressBarHook"}},
+    }
+    return Config(settings, format_python_code=False)

@@ -1,0 +1,88 @@
+"""Points any detection config at a user's data."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from mmengine.config import Config
+
+from mmunified.data import LabelledData, read_data
+from mmunified.errors import UserError
+from mmunified.workflows.settings import as_list, components, set_epochs, set_workers
+
+DATA_VARIABLE = "MMUNIFIED_DATA"
+
+
+def use_data(
+    cfg: Config,
+    source: str | Path | None = None,
+    classes: Sequence[str] | None = None,
+    split_seed: int = 0,
+) -> LabelledData:
+    """Makes the data sets, classes, metric, anchors and run length of ``cfg`` follow the data.
+
+    Args:
+        cfg: A config, or the ``_base_`` of the config file that calls this.
+        source: A folder or annotation file; by default the variable ``MMUNIFIED_DATA``.
+        classes: The classes to use, by name; by default the data's own.
+        split_seed: Chooses the validation images if the data has none.
+    """
+    source = source or os.environ.get(DATA_VARIABLE)
+    if not source:
+        raise UserError(f"Set {DATA_VARIABLE} to the folder of your labelled images")
+    data = read_data(source, classes, split_seed)
+    test_split = next((name for name in ("test", "val") if name in data.splits), "all")
+    for stage, split in (("train", "train"), ("val", "val"), ("test", test_split)):
+        if cfg.get(f"{stage}_dataloader"):
+            _replace_dataset(cfg[f"{stage}_dataloader"], data, split, split_seed, stage != "train")
+        if cfg.get(f"{stage}_evaluator"):
+            metrics = [_own_metric(metric) for metric in as_list(cfg[f"{stage}_evaluator"])]
+            cfg[f"{stage}_evaluator"] = metrics if len(metrics) > 1 else metrics[0]
+    for name, settings in cfg.model.items():
+        for part in components(settings):
+            if "num_classes" in part and name not in ("backbone", "rpn_head"):
+                part["num_classes"] = len(data.classes)
+    set_workers(cfg)
+    if cfg.get("train_dataloader"):
+        if cfg.model.get("bbox_head", {}).get("type") == "YOLORHead":
+            cfg.default_hooks.setdefault("anchors", {"type": "AnchorFitHook"})
+        if "train" in data.splits and "min_steps" in cfg:
+            steps = steps_per_epoch(cfg, data)
+            set_epochs(cfg, max(cfg.train_cfg.max_epochs, math.ceil(cfg.min_steps / steps)), steps)
+    return data
+
+
+def steps_per_epoch(cfg: Config, data: LabelledData) -> int:
+    return math.ceil(len(data.split("train")) / cfg.train_dataloader.batch_size)
+
+
+def _replace_dataset(
+    loader: dict, data: LabelledData, split: str, split_seed: int, test_mode: bool
+) -> None:
+    holder = loader
+    while "dataset" in holder["dataset"]:  # Wrappers stay.
+        holder = holder["dataset"]
+    pipeline = holder["dataset"].get("pipeline", [])
+    holder["dataset"] = {
+        "type": "FolderDataset",
+        "source": str(data.source),
+        "split": split,
+        "split_seed": split_seed,
+        "metainfo": {"classes": data.classes},
+        "test_mode": test_mode,
+        "pipeline": pipeline,
+    }
+    for step in components(loader):  # The metric reads the ground truth from the samples.
+        if test_mode and step.get("type") == "PackDetInputs":
+            keys = step.get("meta_keys", ("img_id", "img_path", "ori_shape", "img_shape"))
+            step["meta_keys"] = tuple(dict.fromkeys([*keys, "scale_factor", "instances"]))
+
+
+def _own_metric(metric: dict) -> dict:
+    """The metric without its ties to another data set's files."""
+    if metric["type"] not in ("CocoMetric", "VOCMetric"):
+        return metric
+    if "segm" in as_list(metric.get("metric")):
+        return {"type": "CocoMetric", "metric": metric["metric"]}
+    return {"type": "FastCocoMetric"}

@@ -1,0 +1,86 @@
+"""How many epochs fit in a time budget, from a short trial."""
+
+import copy
+import tempfile
+import time
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from mmengine.config import Config
+from mmengine.runner import Runner
+
+from mmunified.errors import UserError
+from mmunified.host.runner import quiet_runner
+from mmunified.workflows.settings import VALIDATIONS
+
+_MARGIN = 0.92  # for hooks, checkpoints and a trial's noise
+_CLOSING_SECONDS = 3  # starting the real run, and drawing its pictures
+
+
+def epochs_within(cfg: Config, deadline: float) -> int:
+    """The most epochs that end, with their validations, by ``deadline`` on the monotonic clock."""
+    cfg = copy.deepcopy(cfg)
+    with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
+        first_epoch, epoch = _epoch_seconds(runner)
+        validation = _validation_seconds(runner)
+    left = _MARGIN * (deadline - time.monotonic() - _CLOSING_SECONDS) - (first_epoch - epoch)
+    epochs = int(max(left / (epoch + validation), (left - VALIDATIONS * validation) / epoch))
+    if epochs < 1:
+        raise UserError(
+            f"One epoch takes about {(first_epoch + validation) / 60:.1f} minutes here, and the "
+            "start takes a little more: raise --minutes, or lower --size"
+        )
+    return epochs
+
+
+def _seconds(work: Callable[[], object], at_least: float) -> float:
+    """The median time of ``work``, repeated for ``at_least`` seconds."""
+    times: list[float] = []
+    while not times or sum(times) < at_least:
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()
+        times.append(time.perf_counter() - start)
+    return float(np.median(times))
+
+
+def _batch_loader(loader: torch.utils.data.DataLoader) -> Callable[[], dict]:
+    """Loads the same batch at each call, so that a second call shows what caching saves."""
+    indices = next(iter(loader.batch_sampler or ()))
+
+    def load() -> dict:
+        np.random.seed(0)
+        return loader.collate_fn([loader.dataset[index] for index in indices])
+
+    return load
+
+
+def _step_seconds(loading: float, computing: float, workers: int) -> float:
+    return max(loading / workers, computing) if workers else loading + computing
+
+
+def _epoch_seconds(runner: Runner) -> tuple[float, float]:
+    """The time of the first epoch, which fills any image cache, and of each later one."""
+    loader, model = runner.train_dataloader, runner.model.train()
+    wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
+    for group in wrapper.param_groups:
+        group["lr"] = 0.0  # Without its warm-up the real rate could diverge.
+    load = _batch_loader(loader)
+    cold, warm = _seconds(load, 0), _seconds(load, 0.1)
+    batch = load()
+    model.train_step(batch, wrapper)
+    computing = _seconds(lambda: model.train_step(batch, wrapper), 1.5)
+    first, later = (_step_seconds(t, computing, loader.num_workers) for t in (cold, warm))
+    return first * len(loader), later * len(loader)
+
+
+@torch.no_grad()
+def _validation_seconds(runner: Runner) -> float:
+    loader, model = runner.val_dataloader, runner.model.eval()
+    load = _batch_loader(loader)
+    loading, batch = _seconds(load, 0), load()
+    model.val_step(batch)
+    computing = _seconds(lambda: model.val_step(batch), 0.2)
+    return _step_seconds(loading, computing, loader.num_workers) * len(loader)

@@ -1,0 +1,103 @@
+"""Changes to a detection config, each made in every place that it concerns."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from mmengine.config import Config
+
+from mmunified.errors import UserError
+
+LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
+VALIDATIONS = 10  # in a run
+
+
+def components(settings: Any) -> Iterator[dict]:
+    """Every dict in nested settings, outermost first."""
+    if isinstance(settings, dict):
+        yield settings
+    if isinstance(settings, Config | Mapping):
+        settings = list(settings.values())
+    if isinstance(settings, list | tuple):
+        for item in settings:
+            yield from components(item)
+
+
+def as_list(settings: Any) -> list:
+    """MMEngine takes one component or a list of them."""
+    return list(settings) if isinstance(settings, list | tuple) else [settings] if settings else []
+
+
+def set_size(cfg: Config, size: int) -> None:
+    """Sets the long side of the images, in training and testing."""
+    found = False
+    for part in components(cfg):
+        if part.get("type") in ("MosaicDataset", "ResizeLongSide"):
+            part["size"], found = size, True
+        elif part.get("type") == "Resize" and "scale" in part:
+            part["scale"], found = (size, size), True
+        elif part.get("type") in ("Pad", "RandomCrop", "Mosaic", "CachedMosaic", "RandomResize"):
+            found = False
+            break
+    if not found:
+        raise UserError("--size cannot resize this config's pipelines: edit them in a config file")
+
+
+def set_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:
+    """Stretches the whole schedule to ``epochs``."""
+    if "max_epochs" not in cfg.train_cfg:
+        raise UserError("This config counts steps: set train_cfg.max_iters with --cfg-options")
+    ratio = epochs / cfg.train_cfg.max_epochs
+    cfg.train_cfg.update(max_epochs=epochs, val_interval=math.ceil(epochs / VALIDATIONS))
+    cfg.train_cfg.pop("dynamic_intervals", None)
+    for scheduler in as_list(cfg.get("param_scheduler")):
+        if not scheduler.get("by_epoch", True):
+            if scheduler["type"] == "LinearLR":  # a warm-up
+                scheduler["end"] = min(scheduler["end"], max(2, epochs * steps_per_epoch // 4))
+            continue
+        if "begin" in scheduler:
+            scheduler["begin"] = int(scheduler["begin"] * ratio)
+        for key in {"end", "T_max"} & scheduler.keys():
+            scheduler[key] = math.ceil(scheduler[key] * ratio)
+        if "milestones" in scheduler:
+            scheduler["milestones"] = [math.ceil(m * ratio) for m in scheduler["milestones"]]
+    for hook in as_list(cfg.get("custom_hooks")):
+        if "switch_epoch" in hook:
+            hook["switch_epoch"] = round(hook["switch_epoch"] * ratio)
+
+
+def set_workers(cfg: Config) -> None:
+    """Loader processes for this machine. Without a GPU they take cores from the network."""
+    cores = os.cpu_count() or 1
+    workers = min(8, cores - 1 if torch.cuda.is_available() else cores // 8)
+    for name in LOADERS:
+        if cfg.get(name):
+            cfg[name].update(num_workers=workers, persistent_workers=workers > 0)
+
+
+def drop_pretrained(cfg: Config) -> None:
+    """Starts every part from random weights, so that nothing is downloaded."""
+    cfg["load_from"] = None
+    for part in components(cfg.model):
+        if any(one.get("type") == "Pretrained" for one in as_list(part.get("init_cfg"))):
+            part["init_cfg"] = None
+
+
+def unfreeze(cfg: Config) -> None:
+    """Freezing suits pretrained stages; random ones must learn."""
+    backbone = cfg.model.get("backbone", {})
+    for key, value in (("frozen_stages", -1), ("norm_eval", False)):
+        if key in backbone:
+            backbone[key] = value
+    if "requires_grad" in backbone.get("norm_cfg", {}):
+        backbone["norm_cfg"]["requires_grad"] = True
+
+
+def merge_options(cfg: Config, options: dict | None) -> None:
+    """Applies mmdet's ``--cfg-options``."""
+    try:
+        cfg.merge_from_dict(options or {})
+    except (KeyError, TypeError, IndexError) as error:
+        raise UserError(f"--cfg-options does not fit the config: {error}") from error

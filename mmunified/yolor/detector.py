@@ -1,0 +1,183 @@
+"""The YOLOR detector."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from mmdet.models import SingleStageDetector
+from mmdet.registry import MODELS
+from mmdet.structures import DetDataSample, SampleList
+from mmdet.utils import ConfigType, OptConfigType, OptMultiConfig
+from mmengine.structures import BaseDataElement, InstanceData
+from torch import Tensor, nn
+
+from mmunified.data.transforms import GREY
+from mmunified.errors import UserError
+from mmunified.yolor.variants import VariantSetting
+
+_PLAIN_VIEW = ((1.0, False),)
+
+
+@MODELS.register_module()
+class YOLOR(SingleStageDetector):
+    """A backbone, a neck, a ``YOLORHead``, and optional heads for whole-image tasks.
+
+    Each part's input widths follow from the part before it. At test time each image is padded by
+    itself, so its detections do not depend on the rest of the batch.
+
+    Args:
+        variant: The default of a ``YOLORBackbone`` and a ``YOLORNeck``.
+        task_heads: Heads by name, which read the neck's features.
+        test_cfg: The head's settings, and two more. ``pad_to``: each side is padded evenly with
+            grey to a multiple of it, by at least half of it. ``views``: pairs of (scale, flip)
+            whose candidates are pooled before NMS.
+    """
+
+    def __init__(
+        self,
+        backbone: ConfigType,
+        neck: ConfigType,
+        bbox_head: ConfigType,
+        variant: VariantSetting = "csp",
+        task_heads: OptConfigType = None,
+        train_cfg: OptConfigType = None,
+        test_cfg: OptConfigType = None,
+        data_preprocessor: OptConfigType = None,
+        init_cfg: OptMultiConfig = None,
+    ) -> None:
+        # The parent builds all parts at once, and here each needs the one before it.
+        super(SingleStageDetector, self).__init__(data_preprocessor, init_cfg)
+        self.train_cfg, self.test_cfg = train_cfg, test_cfg or {}
+        backbone, neck = (
+            {"variant": variant, **part} if part["type"] in ("YOLORBackbone", "YOLORNeck") else part
+            for part in (backbone, neck)
+        )
+        self.backbone = MODELS.build(backbone)
+        self.neck = MODELS.build({"in_channels": _output_widths(self.backbone), **neck})
+        widths = _output_widths(self.backbone, self.neck)
+        self.bbox_head = MODELS.build(
+            {"in_channels": widths, "train_cfg": train_cfg, "test_cfg": test_cfg, **bbox_head}
+        )
+        shared = {"in_channels": widths, "num_classes": self.bbox_head.num_classes}
+        self.task_heads = nn.ModuleDict(
+            {name: MODELS.build({**shared, **head}) for name, head in (task_heads or {}).items()}
+        )
+        self.to(memory_format=torch.channels_last)
+
+    def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
+        multiple = self.bbox_head.strides[-1]
+        height, width = batch_inputs.shape[-2:]
+        if height % multiple or width % multiple:
+            batch_inputs = self._pad(batch_inputs, (0, -width % multiple, 0, -height % multiple))
+        return self.neck(self.backbone(batch_inputs.contiguous(memory_format=torch.channels_last)))
+
+    def _pad(self, images: Tensor, padding: Sequence[int]) -> Tensor:
+        """Pads with grey, as the data preprocessor normalises it."""
+        mean, std = (getattr(self.data_preprocessor, *pair) for pair in (("mean", 0), ("std", 1)))
+        grey = (GREY - mean) / std
+        return F.pad(images - grey, padding) + grey
+
+    def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
+        return self._losses(self.extract_feat(batch_inputs), batch_data_samples)
+
+    def _losses(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
+        losses = self.bbox_head.loss(features, samples)
+        for head in self.task_heads.values():
+            losses.update(head.loss(features, samples))
+        return losses
+
+    def predict(
+        self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
+    ) -> SampleList:
+        for images, samples in _same_size_groups(batch_inputs, batch_data_samples):
+            self._predict_group(images, samples, rescale)
+        return batch_data_samples
+
+    def val_step(self, data: dict) -> list:
+        """The predictions and then, in the form that ``ValLoop`` averages, the losses."""
+        data = self.data_preprocessor(data, False)
+        losses = defaultdict(list)
+        for images, samples in _same_size_groups(data["inputs"], data["data_samples"]):
+            features, origin = self._predict_group(images, samples, rescale=True)
+            if all("labels" in sample.get("gt_instances", ()) for sample in samples):
+                labelled = [_in_input_pixels(sample, origin) for sample in samples]
+                for name, value in self._losses(features, labelled).items():
+                    losses[name] += [value] * len(samples)
+        return [*data["data_samples"], BaseDataElement(loss=dict(losses))]
+
+    def _predict_group(
+        self, images: Tensor, samples: SampleList, rescale: bool
+    ) -> tuple[tuple[Tensor, ...], Tensor]:
+        """Adds predictions to the samples. Returns the first view's features and image origin."""
+        views = [self._view(images, *view) for view in self.test_cfg.get("views", _PLAIN_VIEW)]
+        boxes, scores, features, origins = zip(*views, strict=True)
+        for sample, *pooled in zip(samples, torch.cat(boxes, 1), torch.cat(scores, 1), strict=True):
+            sample.pred_instances = self.bbox_head.select(*pooled, sample.metainfo, rescale)
+        for head in self.task_heads.values():
+            head.predict(features[0], samples)
+        return features[0], origins[0]
+
+    def _view(
+        self, images: Tensor, scale: float, flip: bool
+    ) -> tuple[Tensor, Tensor, tuple[Tensor, ...], Tensor]:
+        """Candidates in the pixels of ``images``, the features, and the padded image's origin."""
+        height, width = images.shape[-2:]
+        if scale != 1:
+            size = max(1, round(height * scale)), max(1, round(width * scale))
+            images = F.interpolate(images, size, mode="bilinear")
+        if flip:
+            images = images.flip(-1)
+        step = self.test_cfg.get("pad_to", 64)
+        rows, columns = (step * math.ceil(side / step + 0.5) - side for side in images.shape[-2:])
+        left, top = columns // 2, rows // 2
+        features = self.extract_feat(self._pad(images, (left, columns - left, top, rows - top)))
+        boxes, scores = self.bbox_head.candidates(*self.bbox_head(features))
+        origin = boxes.new_tensor([left, top] * 2)
+        zoom = boxes.new_tensor([images.shape[-1] / width, images.shape[-2] / height] * 2)
+        boxes = (boxes - origin) / zoom
+        if flip:
+            boxes[..., [0, 2]] = width - boxes[..., [2, 0]]
+        return boxes, scores, features, origin
+
+
+@MODELS.register_module("YOLORTestAugmentation")
+def with_views(module: ConfigType, views: Sequence[tuple[float, bool]]) -> nn.Module:
+    """The ``tta_model`` of mmdet's ``--tta``: the same detector, with more views."""
+    return MODELS.build({**module, "test_cfg": {**module.get("test_cfg", {}), "views": views}})
+
+
+@torch.no_grad()
+def _output_widths(*parts: nn.Module) -> list[int]:
+    """The channels of each map that the last of ``parts`` returns."""
+    declared = getattr(parts[-1], "out_channels", None)
+    if isinstance(declared, tuple):
+        return list(declared)
+    network = nn.Sequential(*parts).eval()
+    maps = network(torch.zeros(1, 3, 128, 128))
+    network.train()
+    if any(a.shape[-1] != 2 * b.shape[-1] for a, b in zip(maps, maps[1:], strict=False)):
+        raise UserError(
+            f"YOLOR needs maps that halve from level to level, and {type(parts[-1]).__name__} "
+            f"gives strides {[128 // m.shape[-1] for m in maps]}"
+        )
+    return [m.shape[1] for m in maps]
+
+
+def _same_size_groups(inputs: Tensor, samples: SampleList) -> list[tuple[Tensor, SampleList]]:
+    """The batch split by image size, without the padding that stacked it."""
+    groups = defaultdict(list)
+    for index, sample in enumerate(samples):
+        groups[tuple(sample.img_shape[:2])].append(index)
+    return [
+        (inputs[indices, :, :height, :width], [samples[i] for i in indices])
+        for (height, width), indices in groups.items()
+    ]
+
+
+def _in_input_pixels(sample: DetDataSample, origin: Tensor) -> DetDataSample:
+    """Test pipelines leave the ground truth in the original image's pixels."""
+    truth = sample.gt_instances
+    boxes = truth.bboxes * origin.new_tensor(sample.scale_factor).repeat(2) + origin
+    return DetDataSample(gt_instances=InstanceData(bboxes=boxes, labels=truth.labels))

@@ -1,0 +1,67 @@
+"""Any timm model as a feature pyramid."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from mmdet.registry import MODELS
+from mmdet.utils import OptMultiConfig
+from mmengine.model import BaseModule
+from torch import Tensor
+
+from mmunified.errors import UserError
+
+
+@MODELS.register_module()
+class TimmBackbone(BaseModule):
+    """Maps RGB images in [0, 1] to the features of strides 8 and up, finest first.
+
+    It applies the model's own input normalisation. Maps of another stride, such as a vision
+    transformer's, are resampled.
+
+    Args:
+        model_name: A timm name, such as "resnet18.a1_in1k".
+        init_cfg: ``dict(type="Pretrained")`` downloads the model's weights when training starts.
+            Building the model, and so loading a checkpoint, downloads nothing.
+        num_levels: How many of the model's last maps to return.
+        options: For ``timm.create_model``, such as ``dynamic_img_size=True``.
+    """
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, model_name: str, num_levels: int = 3, init_cfg: OptMultiConfig = None, **options: Any
+    ) -> None:
+        import timm  # A second of start-up that only its users should pay.
+
+        self.from_hub = init_cfg == {"type": "Pretrained"}
+        super().__init__(None if self.from_hub else init_cfg)
+        if not timm.is_model(model_name):
+            raise UserError(f"timm has no model {model_name!r}: see timm.list_models()")
+        self.model_name = model_name
+        self.options = {"features_only": True, "out_indices": range(-num_levels, 0), **options}
+        self.options["out_indices"] = tuple(self.options["out_indices"])
+        self.model: Any = timm.create_model(model_name, pretrained=False, **self.options)
+        self.out_channels = tuple(self.model.feature_info.channels())
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(self.model.pretrained_cfg[name])[:, None, None])
+
+    def init_weights(self) -> None:
+        import timm
+
+        if self.from_hub:
+            pretrained = timm.create_model(self.model_name, pretrained=True, **self.options)
+            self.model.load_state_dict(pretrained.state_dict())
+        elif self.init_cfg:
+            super().init_weights()
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs = []
+        maps = self.model((images - self.mean) / self.std)
+        for level, x in enumerate(maps, start=3):
+            if getattr(self.model, "output_fmt", None) == "NHWC":
+                x = x.permute(0, 3, 1, 2)
+            size = tuple(side // 2**level for side in images.shape[-2:])
+            outputs.append(x if x.shape[-2:] == size else F.interpolate(x, size, mode="bilinear"))
+        return tuple(outputs)
