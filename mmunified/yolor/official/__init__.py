@@ -1,0 +1,1 @@
+"""The files of YOLOR's reference implementation, in the forms of its main and paper branches."""
