@@ -57,8 +57,8 @@ class Architecture:
             anchors = (((1, 1),),) * self.levels
             classes = self.outputs - FIRST_CLASS
             head = YOLORHead(classes, neck.out_channels, anchors, knowledge, knowledge)
-            parts = {"backbone": YOLORBackbone(self.variant), "neck": neck, "bbox_head": head}
-        return nn.ModuleDict(parts)
+            backbone = YOLORBackbone(self.variant)
+        return nn.ModuleDict({"backbone": backbone, "neck": neck, "bbox_head": head})
 
     @cached_property
     def tensors(self) -> dict[str, tuple[str, tuple[int, ...]]]:
