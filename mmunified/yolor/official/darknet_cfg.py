@@ -43,10 +43,12 @@ class _Section:
 
     def numbers(self, key: str, kind: type = int, default: str = "") -> list[Any]:
         text = self.values.get(key, default)
+        if not text:
+            raise UserError(f"{self.where} lacks {key}=. Add it, in lower case.")
         try:
             return [kind(item) for item in text.rstrip(",").split(",")]
         except ValueError:
-            raise UserError(f"{self.where} has {key}={text}. Set it to numbers.") from None
+            raise UserError(f"{self.where} has {key}={text}. Use bare numbers.") from None
 
     def number(self, key: str, default: str = "") -> int:
         first, *others = self.numbers(key, int, default)

@@ -66,6 +66,7 @@ def test_other_spellings_of_the_same_network(tmp_path, text):
         ("[yolo]", "[jde]", r"2 \[yolo\] sections, and the weights have 3 levels"),
         ("classes=2", "classes=80", "classes=80 and 3 anchors.* 21 outputs"),
         ("classes=2", "classes=two", "classes=two"),
+        ("anchors=", "Anchors=", "lacks anchors="),
         ("mask=3,4,5", "mask=3,4", "every mask must have 3"),
         ("mask=0,1,2", "mask=0,1,9", "count its 9 anchors from 0"),
         ("10,11", "10", "pairs of positive"),
