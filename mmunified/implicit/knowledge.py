@@ -1,11 +1,12 @@
 """Implicit knowledge: a learned constant per channel, and the operator that applies it."""
 
+from inspect import signature
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from mmunified.errors import check_choice
+from mmunified.errors import UserError, check_choice
 from mmunified.implicit.modelling import MODELLINGS, PRIOR_STD
 
 OPERATORS = ("add", "multiply", "concatenate")
@@ -35,6 +36,9 @@ class ImplicitKnowledge(nn.Module):
         super().__init__()
         check_choice("operator", operator, OPERATORS)
         check_choice("modelling", modelling, MODELLINGS)
+        own_settings = list(signature(MODELLINGS[modelling]).parameters)[3:]
+        for name in options:
+            check_choice("setting", name, ["operator", "modelling", "std", *own_settings])
         self.operator = operator
         self.neutral = 1.0 if operator == "multiply" else 0.0
         self.model = MODELLINGS[modelling](channels, self.neutral, std, **options)
@@ -53,3 +57,11 @@ class ImplicitKnowledge(nn.Module):
 
     def extra_repr(self) -> str:
         return f"operator={self.operator}"
+
+
+def refinement_settings(refine: dict) -> dict:
+    """``refine`` with its default operator. Predictions have a fixed width."""
+    settings = {"operator": "multiply", **refine}
+    if settings["operator"] == "concatenate":
+        raise UserError("Refinement cannot concatenate: use operator='add' or 'multiply'")
+    return settings

@@ -21,6 +21,18 @@ class Vector(nn.Module):
         return self.prior
 
 
+class _Dense(nn.Module):
+    """W z + b. Not an ``nn.Linear``, which the ``init_weights`` of a stock part may overwrite."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        start = nn.Linear(inputs, outputs)
+        self.weight, self.bias = start.weight, start.bias
+
+    def forward(self, z: Tensor) -> Tensor:
+        return self.weight @ z + self.bias
+
+
 class Network(nn.Module):
     """g = W z + b, or ``depth`` such layers with SiLU between them. z has 2C values by default."""
 
@@ -30,8 +42,8 @@ class Network(nn.Module):
         super().__init__()
         size = size or 2 * channels
         self.prior = nn.Parameter(PRIOR_STD * torch.randn(size))
-        hidden = [layer for _ in range(depth - 1) for layer in (nn.Linear(size, size), nn.SiLU())]
-        output = nn.Linear(size, channels)
+        hidden = [layer for _ in range(depth - 1) for layer in (_Dense(size, size), nn.SiLU())]
+        output = _Dense(size, channels)
         self.layers = nn.Sequential(*hidden, output)
         with torch.no_grad():
             output.bias += centre + std * torch.randn(channels) - self()

@@ -9,8 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmunified.errors import UserError
-from mmunified.implicit.knowledge import ImplicitKnowledge
+from mmunified.implicit.knowledge import ImplicitKnowledge, refinement_settings
 
 
 class ImplicitPointwise(nn.Module):
@@ -50,9 +49,7 @@ class ImplicitPointwise(nn.Module):
             if self.align.operator == "concatenate":
                 in_channels *= 2
         if refine is not None:
-            refine = {"operator": "multiply", **refine}
-            if refine["operator"] == "concatenate":
-                raise UserError("Refinement cannot concatenate: use operator='add' or 'multiply'")
+            refine = refinement_settings(refine)
             copies = num_anchors if refine.pop("per_anchor", True) else 1
             self.refine = ImplicitKnowledge(copies * len(self.refined_outputs), **refine)
         self.conv = nn.Conv2d(in_channels, out_channels, 1)
@@ -96,4 +93,4 @@ class ImplicitPointwise(nn.Module):
         weight, bias = self.effective_parameters()
         conv = nn.Conv2d(self.in_channels, len(bias), 1)
         conv.weight, conv.bias = nn.Parameter(weight.clone()), nn.Parameter(bias.clone())
-        return conv
+        return conv.to(memory_format=torch.channels_last).train(self.training)

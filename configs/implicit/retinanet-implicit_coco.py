@@ -1,0 +1,10 @@
+_base_ = "mmdet::retinanet/retinanet_r50_fpn_1x_coco.py"
+custom_imports = dict(imports=["mmunified"])
+
+model = dict(
+    neck=dict(type="ImplicitNeck", wraps=dict(type="FPN"), align=dict(operator="add")),
+    bbox_head=dict(
+        type="ImplicitHead", wraps=dict(type="RetinaHead"), refine=dict(operator="multiply")
+    ),
+)
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(implicit=dict(decay_mult=0.0))))

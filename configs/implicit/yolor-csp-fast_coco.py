@@ -1,0 +1,3 @@
+_base_ = "./yolov4-csp-fast_coco.py"
+
+model = dict(bbox_head=dict(align=dict(operator="add"), refine=dict(operator="multiply")))
