@@ -131,7 +131,8 @@ def _trial(model: nn.Module, inputs: tuple) -> list[Call]:
 
 def _blank_batch(detector: nn.Module, size: int) -> tuple[Tensor, list[DetDataSample]]:
     keys = ("img_shape", "ori_shape", "pad_shape", "batch_input_shape")
-    meta = {**dict.fromkeys(keys, (size, size)), "scale_factor": (1.0, 1.0)}
+    meta: dict[str, tuple] = {**dict.fromkeys(keys, (size, size)), "scale_factor": (1.0, 1.0)}
+    meta["border"] = (0, size, 0, size)  # for CenterNet
     return next(detector.parameters()).new_zeros(1, 3, size, size), [DetDataSample(metainfo=meta)]
 
 

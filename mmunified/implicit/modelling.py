@@ -46,7 +46,7 @@ class Network(nn.Module):
         output = _Dense(size, channels)
         self.layers = nn.Sequential(*hidden, output)
         with torch.no_grad():
-            output.bias += centre + std * torch.randn(channels) - self()
+            output.bias.add_(centre + std * torch.randn(channels) - self())
 
     def forward(self) -> Tensor:
         return self.layers(self.prior)
@@ -62,7 +62,7 @@ class Factorisation(nn.Module):
         self.coefficients = nn.Parameter(torch.randn(size))
         self.bias = nn.Parameter(torch.tensor([centre]))
         with torch.no_grad():
-            self.coefficients /= self.coefficients.norm()  # so that Zᵀc has the spread of Z
+            self.coefficients.div_(self.coefficients.norm())  # so that Zᵀc has the spread of Z
 
     def factors(self) -> tuple[Tensor, Tensor]:
         """Z, (size, C), and c, (size,), with their constraints applied."""
@@ -87,7 +87,7 @@ class SparseFactorisation(Factorisation):
         super().__init__(channels, centre, std, size)
         self.active = max(1, round(density * len(self.coefficients)))
         with torch.no_grad():
-            self.coefficients /= self.factors()[1].norm()
+            self.coefficients.div_(self.factors()[1].norm())
 
     def factors(self) -> tuple[Tensor, Tensor]:
         dense = self.coefficients
@@ -102,8 +102,8 @@ class NonNegativeFactorisation(Factorisation):
     def __init__(self, channels: int, centre: float, std: float, size: int | None = None) -> None:
         super().__init__(channels, centre, std, size)
         with torch.no_grad():
-            self.basis += 3 * max(std, PRIOR_STD)  # away from |x|'s kink, which has no gradient
-            self.bias += centre - self().mean()
+            self.basis.add_(3 * max(std, PRIOR_STD))  # away from |x|'s kink, which has no gradient
+            self.bias.add_(centre - self().mean())
 
     def factors(self) -> tuple[Tensor, Tensor]:
         return self.basis.abs(), self.coefficients.abs()

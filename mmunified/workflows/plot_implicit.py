@@ -48,7 +48,7 @@ def plot_implicit(checkpoint: str | Path, out: str | Path) -> dict:
     stored = StoredModel.read(checkpoint)
     model = stored.build()
     tables = list(_refinement_tables(model, list(stored.classes)))
-    tabled = {m for head in model.modules() for m in _refining_modules(head)}
+    tabled = {g for head in model.modules() for g in _refining_modules(head)}
     vectors = {
         name: module.value()
         for name, module in model.named_modules()
@@ -79,10 +79,9 @@ def plot_implicit(checkpoint: str | Path, out: str | Path) -> dict:
 def _refining_modules(head: Any) -> list[nn.Module]:
     if isinstance(head, YOLORHead):
         return [g for name, g in head.named_modules() if name.endswith(".refine")]
-    by_layer = getattr(head, "implicit", None)
-    return (
-        [g for gs in by_layer.values() for g in gs] if isinstance(by_layer, nn.ModuleDict) else []
-    )
+    if not isinstance(getattr(head, "implicit", None), nn.ModuleDict):  # A neck's is a list.
+        return []
+    return [g for levels in head.implicit.values() for g in levels]
 
 
 def _refinement_tables(model: nn.Module, classes: list[str]) -> Iterator[_Table]:
@@ -158,7 +157,8 @@ def _draw(tables: list[_Table], vectors: dict[str, Tensor]) -> Figure:
         axes = panels[-1].subplots()
         for name, g in vectors.items():
             axes.plot(g.detach().numpy(), linewidth=0.8, label=name)
-        axes.set(title="feature alignment", xlabel="channel", ylabel="g")
+        tasks = " and tasks" if any(name.startswith("task_heads") for name in vectors) else ""
+        axes.set(title=f"feature alignment{tasks}", xlabel="channel", ylabel="g")
         axes.grid(alpha=0.3)
         axes.legend(fontsize=8, loc="upper left", bbox_to_anchor=(1, 1))
     return figure

@@ -55,5 +55,5 @@ def test_row(row):
 
 
 def test_the_models_are_listed():
-    listed = {model["config"] for model in list_models()}
+    listed = {model["config"] for model in list_models()["models"]}
     assert {str(path) for path in config_root().glob("implicit/*-implicit_coco.py")} < listed
