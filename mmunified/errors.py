@@ -1,6 +1,6 @@
-"""The one exception that stands for a user's mistake."""
+"""The one exception that stands for a user's mistake, and the wording of its messages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 
 class UserError(ValueError):
@@ -11,3 +11,8 @@ def check_choice(setting: str, value: object, choices: Collection[object]) -> No
     """Refuses a setting that is not one of ``choices``."""
     if value not in choices:
         raise UserError(f"{setting}={value!r} is unknown: use {', '.join(map(repr, choices))}")
+
+
+def listing(names: Sequence[str], limit: int = 12) -> str:
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more

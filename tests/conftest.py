@@ -21,3 +21,24 @@ def shared():
     if not os.environ.get("MMUNIFIED_TEST_DATA"):
         pytest.skip("set MMUNIFIED_TEST_DATA to the folder that holds data/ and specs/")
     return Path(os.environ["MMUNIFIED_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    """A small generated data set, in a folder with an awkward name."""
+    from mmunified.data.synthetic import write_shapes
+
+    folder = tmp_path_factory.mktemp("data") / "l'été 2"
+    write_shapes(folder, {"train": 96, "val": 16, "test": 16}, size=96)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(shapes, tmp_path_factory):
+    """The result of a short `mmunified train` on `shapes`."""
+    from commands import result
+
+    out = tmp_path_factory.mktemp("run")
+    return result(
+        "train", "yolor-tiny", "--data", shapes, "--out", out, "--size", 96, "--epochs", 20
+    )

@@ -46,3 +46,19 @@ Models:
     In Collection: YOLOR
     Config: configs/yolor/yolor-d6_coco.py
     Description: As published; 1280 px
+  - Name: yolor-tiny-labels
+    In Collection: YOLOR
+    Config: configs/yolor/yolor-tiny-labels_coco.py
+    Description: yolor-tiny with multi-label image classification
+  - Name: yolor-csp-labels
+    In Collection: YOLOR
+    Config: configs/yolor/yolor-csp-labels_coco.py
+    Description: The paper's joint detection and multi-label image classification
+  - Name: yolor-tiny-embedding
+    In Collection: YOLOR
+    Config: configs/yolor/yolor-tiny-embedding_coco.py
+    Description: yolor-tiny with feature embedding
+  - Name: yolor-csp-embedding
+    In Collection: YOLOR
+    Config: configs/yolor/yolor-csp-embedding_coco.py
+    Description: The paper's joint detection and feature embedding

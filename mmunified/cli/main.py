@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -12,25 +13,19 @@ from mmengine.config import DictAction
 
 from mmunified.cli import printing
 from mmunified.errors import UserError
-from mmunified.workflows.build_ops import build_ops
-from mmunified.workflows.check import check
-from mmunified.workflows.demo import demo
-from mmunified.workflows.evaluate import evaluate
-from mmunified.workflows.info import info
-from mmunified.workflows.predict import predict
-from mmunified.workflows.train import train
-from mmunified.workflows.zoo import list_models
 
-# Each command's workflow, and how its result reads.
-COMMANDS: dict[str, tuple[Callable[..., dict], Callable[[dict], str]]] = {
-    "demo": (demo, printing.demo),
-    "check": (check, printing.check),
-    "train": (train, printing.train),
-    "test": (evaluate, printing.test),
-    "predict": (predict, printing.predict),
-    "list": (lambda: {"models": list_models()}, printing.models),
-    "info": (info, printing.fields),
-    "build-ops": (build_ops, printing.fields),
+# Each command's workflow, as MODULE:FUNCTION so that only it is imported, and how its result reads.
+COMMANDS: dict[str, tuple[str, Callable[[dict], str]]] = {
+    "demo": ("demo:demo", printing.demo),
+    "check": ("check:check", printing.check),
+    "train": ("train:train", printing.train),
+    "test": ("evaluate:evaluate", printing.test),
+    "predict": ("predict:predict", printing.predict),
+    "convert": ("convert:convert", printing.fields),
+    "plot-implicit": ("plot_implicit:plot_implicit", printing.figure),
+    "list": ("zoo:list_models", printing.models),
+    "info": ("info:info", printing.fields),
+    "build-ops": ("build_ops:build_ops", printing.fields),
 }
 
 
@@ -46,7 +41,7 @@ def run(arguments: Namespace) -> int:
         if "cfg_options" in options:
             options["cfg_options"] = _parse_overrides(options["cfg_options"])
         with redirect_stdout(sys.stderr):  # Standard output is for the result alone.
-            result = workflow(**options)
+            result = resolve_name(f"mmunified.workflows.{workflow}")(**options)
     except UserError as error:
         # An error from a loader process arrives behind that process's traceback.
         message = str(error).rpartition("UserError: ")[2].strip()

@@ -6,7 +6,7 @@ the workflow's default applies.
 
 import math
 import re
-from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError
+from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
 
 
@@ -94,7 +94,20 @@ def build_parser() -> ArgumentParser:
         "--score", type=_number(float, 0, 1), metavar="T", help="the lowest score (default: 0.25)"
     )
 
+    convert = command("convert", "import official YOLOR weights")
+    convert.add_argument("source", metavar="SOURCE", help="an official .pt file")
+    convert.add_argument("out", metavar="OUT.pth", help="the checkpoint to write, beside OUT.py")
+    convert.add_argument("--cfg", metavar="FILE", help="the darknet .cfg, for custom anchors")
+    convert.add_argument("--names", metavar="FILE", help="class names, one on each line")
+
+    plot = command("plot-implicit", "draw a checkpoint's learned implicit vectors")
+    plot.add_argument("checkpoint", metavar="CHECKPOINT")
+    plot.add_argument("--out", default="implicit.png", help="the picture (default: %(default)s)")
+
     command("list", "show the models")
     command("info", "show versions, the device and which ops are in use")
-    command("build-ops", "compile mmcv's own ops for the installed PyTorch")
+    ops = command("build-ops", "compile mmcv's own ops for the installed PyTorch")
+    ops.add_argument(
+        "--cuda", action=BooleanOptionalAction, help="the CUDA kernels too (default: with a GPU)"
+    )
     return parser

@@ -44,3 +44,7 @@ def predict(result: dict) -> str:
     failed = f"; {len(result['failed'])} could not be read" if result["failed"] else ""
     counts = f"{result['detections']} detections in {result['images']} images{failed}"
     return f"{counts}\n{_paths(result, 'predictions')}"
+
+
+def figure(result: dict) -> str:
+    return _paths(result, "figure")

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from mmunified.data.findings import Findings
-from mmunified.errors import UserError
+from mmunified.errors import UserError, listing
 
 MAX_CLASSES = 100_000
 MAX_NAME_LENGTH = 200
@@ -71,8 +71,3 @@ def match_classes(
             f"classes asked for are {listing(classes)}. Rename the classes in one of them."
         )
     return labels
-
-
-def listing(names: Sequence[str], limit: int = 12) -> str:
-    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more

@@ -9,10 +9,9 @@ from mmdet.datasets import BaseDetDataset
 from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
-from mmunified.data.classes import listing
 from mmunified.data.labelled import LabelledData
 from mmunified.data.reading import read_data
-from mmunified.errors import UserError
+from mmunified.errors import UserError, listing
 
 
 def class_colour(label: int) -> tuple[int, int, int]:

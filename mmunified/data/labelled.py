@@ -7,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from mmunified.data.classes import listing
 from mmunified.data.findings import Findings
 from mmunified.data.records import INSTANCE, Sample
-from mmunified.errors import UserError
+from mmunified.errors import UserError, listing
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from mmengine.registry import DefaultScope
 from PIL import Image, ImageOps
 
 from mmunified.data.images import read_image, to_eight_bit
+from mmunified.deploy.fold import fold
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
 
@@ -46,7 +47,7 @@ class Predictor:
     def __init__(self, checkpoint: str | Path, device: str | None = None) -> None:
         stored = StoredModel.read(checkpoint)
         self.classes = stored.classes
-        self.model: Any = stored.build().to(device or get_device())
+        self.model: Any = fold(stored.build()).to(device or get_device())
         steps = get_test_pipeline_cfg(stored.cfg)
         with DefaultScope.overwrite_default_scope("mmdet"):
             self.pipeline = Compose([s for s in steps if not s["type"].startswith("Load")])
@@ -59,7 +60,8 @@ class Predictor:
     ) -> Any:
         """For one image, ``{"detections": [{"label", "score", "box"}]}``; for several, a list.
 
-        Boxes are x1, y1, x2, y2 in the image's own pixels.
+        Boxes are x1, y1, x2, y2 in the image's own pixels. A model with those tasks adds
+        ``labels`` and ``embedding``.
         """
         if isinstance(images, ImageLike):
             return next(self.stream([images], score))
@@ -88,7 +90,17 @@ class Predictor:
             for label, score, box in rows
             if score >= threshold
         ]
-        return {"detections": detections}
+        result: dict[str, Any] = {"detections": detections}
+        if "pred_label_scores" in sample:
+            scored = zip(self.classes, sample.pred_label_scores.tolist(), strict=True)
+            result["labels"] = [
+                {"label": label, "score": score}
+                for label, score in sorted(scored, key=lambda pair: -pair[1])
+                if score >= threshold
+            ]
+        if "pred_embedding" in sample:
+            result["embedding"] = sample.pred_embedding.tolist()
+        return result
 
 
 def load(checkpoint: str | Path, device: str | None = None) -> Predictor:

@@ -5,6 +5,7 @@ from mmunified.engine.coco_metric import FastCocoMetric
 from mmunified.engine.curves import CurvesHook
 from mmunified.engine.ema import RampedEMA, RampedEMAHook
 from mmunified.engine.fine_tune import FineTuneHook
+from mmunified.engine.muon import MuonAdamW
 from mmunified.engine.optimizer import GroupedOptimWrapperConstructor
 from mmunified.engine.progress import ProgressBarHook
 from mmunified.host.precision import MixedPrecisionOptimWrapper
@@ -16,6 +17,7 @@ __all__ = [
     "FineTuneHook",
     "GroupedOptimWrapperConstructor",
     "MixedPrecisionOptimWrapper",
+    "MuonAdamW",
     "ProgressBarHook",
     "RampedEMA",
     "RampedEMAHook",

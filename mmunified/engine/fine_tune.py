@@ -7,7 +7,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
-from mmunified.errors import UserError
+from mmunified.errors import UserError, listing
 from mmunified.host.runner import bare_model, is_resuming, is_training
 
 
@@ -20,13 +20,18 @@ def _class_layouts(model: nn.Module) -> dict[str, tuple[int, int]]:
     }
 
 
-def _carry_rows(
-    old: Tensor, fresh: Tensor, layout: tuple[int, int], rows: dict[int, int], num_old: int
-) -> Tensor | None:
-    """``fresh`` with the other outputs and the classes ``rows`` (new: old) taken from ``old``."""
+def _has_layout(tensor: Tensor | None, layout: tuple[int, int], classes: Sequence[str]) -> bool:
     groups, others = layout
-    if old.shape != (groups * (others + num_old), *fresh.shape[1:]):
-        return None
+    return tensor is not None and len(tensor) == groups * (others + len(classes))
+
+
+def _carry_rows(
+    old: Tensor, fresh: Tensor, layout: tuple[int, int], rows: dict[int, int]
+) -> Tensor:
+    """``fresh`` with the other outputs and the classes ``rows`` (new: old) taken from ``old``."""
+    if old.shape[1:] != fresh.shape[1:]:
+        return old
+    groups, others = layout
     pairs = {row: row for row in range(others)} | {others + a: others + b for a, b in rows.items()}
     merged = fresh.clone().unflatten(0, (groups, -1))
     merged[:, list(pairs)] = old.unflatten(0, (groups, -1))[:, list(pairs.values())].to(fresh)
@@ -46,7 +51,7 @@ class FineTuneHook(Hook):
     """Fits a checkpoint to the model's classes, and logs which tensors were reset.
 
     Box and objectness outputs are kept, and so is each class that the checkpoint knows by name.
-    Testing or resuming with weights that do not fit is refused.
+    Another model's backbone is refused, and so is testing or resuming with other classes.
     """
 
     priority = "HIGHEST"  # before the EMA hook reads the checkpoint
@@ -58,44 +63,45 @@ class FineTuneHook(Hook):
         old_classes = list(
             checkpoint.get("meta", {}).get("dataset_meta", {}).get("classes", classes)
         )
+        change = f"The checkpoint has the classes {listing(old_classes)}, and the data {listing(classes)}"
         if training and is_resuming(runner):
             if classes != old_classes:
-                raise UserError(
-                    f"The run was trained on {old_classes} and the data now has {classes}: "
-                    "start a new run from its weights"
-                )
+                raise UserError(f"{change}: start a new run from its weights")
             return
 
         model = bare_model(runner)
-        state = checkpoint.get("state_dict", checkpoint)
+        own, state = model.state_dict(), checkpoint.get("state_dict", checkpoint)
         rows = _class_rows(classes, old_classes)
+        new_classes = [name for row, name in enumerate(classes) if row not in rows]
         layouts = _class_layouts(model) if classes != old_classes else {}
-        own, reset, partly_reset = model.state_dict(), [], []
-        for name, fresh in own.items():
-            old = state.get(name)
-            if old is not None and name in layouts:
-                old = _carry_rows(old, fresh, layouts[name], rows, len(old_classes))
-                if old is not None and len(rows) < len(classes):
-                    partly_reset.append(name)
-            if old is None or old.shape != fresh.shape:
-                reset.append(name)
-                old = fresh
-            state[name] = old
+        same_rows = list(rows.values()) == list(range(len(old_classes)))
+        if not training and (new_classes or not (layouts or same_rows)):
+            raise UserError(f"{change}: set the data set's metainfo.classes to the checkpoint's")
 
-        unknown = [name for row, name in enumerate(classes) if row not in rows]
-        moved = any(new != old for new, old in rows.items()) and not layouts
-        if not training and (unknown or moved):
+        carried = [
+            name for name in layouts if _has_layout(state.get(name), layouts[name], old_classes)
+        ]
+        for name in carried:
+            state[name] = _carry_rows(state[name], own[name], layouts[name], rows)
+        misshapen = [name for name in own if name in state and state[name].shape != own[name].shape]
+        # Older checkpoints have no BatchNorm counters, which change no output.
+        missing = [name for name in own if name not in state and "num_batches" not in name]
+        reset = misshapen + missing
+        unfit = [name for name in reset if name.startswith("backbone.")]
+        if unfit := unfit or ([] if training else misshapen):
             raise UserError(
-                f"The checkpoint predicts {old_classes} and the data has {classes}: set the data "
-                "set's metainfo.classes to the checkpoint's"
+                f"{len(unfit)} tensors, such as {unfit[0]}, are missing from the checkpoint or have "
+                "another shape there: choose the model that it was trained as, or set "
+                "default_hooks.fine_tune=None to load what fits"
             )
-        if len(reset) > len(own) / 2:
-            raise UserError(
-                f"{len(reset)} of the model's {len(own)} tensors are missing from the checkpoint "
-                "or have another shape there: choose the model that it was trained as"
+        state.update({name: own[name] for name in reset})
+
+        carried = [name for name in carried if name not in reset]
+        if carried and new_classes:
+            runner.logger.warning(
+                f"Reset the rows of the new classes ({listing(new_classes)}) in: {', '.join(carried)}"
             )
-        log = runner.logger.warning
-        if partly_reset:
-            log(f"Reset the rows of the new classes {unknown} in: {', '.join(partly_reset)}")
         if reset:
-            log(f"Reset, as the checkpoint has nothing of their shape: {', '.join(reset)}")
+            runner.logger.warning(
+                f"Reset, as the checkpoint has none that fits: {', '.join(reset)}"
+            )

@@ -57,7 +57,7 @@ class GroupedOptimWrapperConstructor:
             settings["type"] = "MixedPrecisionOptimWrapper"
             settings["dtype"] = "float16" if device == "cuda" else "auto"
         has_fused = device == "cpu" and digit_version(torch.__version__) >= digit_version("2.4")
-        if has_fused and optimizer["type"] in ("AdamW", "Adam"):
+        if has_fused and optimizer["type"] in ("Adam", "AdamW", "MuonAdamW"):
             optimizer.setdefault("fused", True)
         optimizer["params"] = self._groups(model, optimizer["lr"])
         return OPTIM_WRAPPERS.build(

@@ -3,6 +3,7 @@
 import io
 import logging
 import sys
+import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -13,6 +14,7 @@ from mmengine.config import Config
 from mmengine.model import is_model_wrapper
 from mmengine.runner import CheckpointLoader, Runner
 
+from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 
 
@@ -31,10 +33,28 @@ def is_training(runner: Runner) -> bool:
     return not isinstance(runner._train_loop, dict | None)
 
 
-def _read_without_code(filename: str, map_location: Any = None) -> dict:
-    checkpoint = read_checkpoint(filename)
+_stock_load = CheckpointLoader.load_checkpoint
+
+
+def _load_without_code(filename: str, *arguments: Any, **options: Any) -> dict:
+    is_remote = "://" in filename
+    checkpoint = (
+        _stock_load(filename, *arguments, **options) if is_remote else read_checkpoint(filename)
+    )
     checkpoint.get("meta", {}).pop("config", None)  # Runner.resume would execute it.
     return checkpoint
+
+
+@contextmanager
+def _naming_bad_settings() -> Iterator[None]:
+    """An unknown type or argument in a config fails in the registry's own frame."""
+    try:
+        yield
+    except (KeyError, TypeError) as error:
+        if traceback.extract_tb(error.__traceback__)[-1].name != "build_from_cfg":
+            raise
+        cause = str(error.args[0]).partition(". Please check")[0]
+        raise UserError(f"Correct the config or --cfg-options: {cause}") from error
 
 
 @contextmanager
@@ -49,18 +69,21 @@ def quiet_runner(cfg: Config) -> Iterator[Runner]:
     cfg.experiment_name = f"run-{uuid.uuid4().hex[:8]}"
     if cfg.get("visualizer"):
         cfg.visualizer = {**cfg.visualizer, "name": cfg.experiment_name}
-    with redirect_stdout(io.StringIO()):
-        runner = Runner.from_cfg(cfg)
-    console, *files = runner.logger.handlers
-    console.setStream(sys.stderr)
-    console.setLevel(logging.WARNING)
-    console.setFormatter(logging.Formatter())
-    console.addFilter(lambda record: "will be deprecated" not in record.getMessage())
-    try:
-        with patch.dict(CheckpointLoader._schemes, {"": _read_without_code}):
+    with (
+        _naming_bad_settings(),
+        patch.object(CheckpointLoader, "load_checkpoint", _load_without_code),
+    ):
+        with redirect_stdout(io.StringIO()):
+            runner = Runner.from_cfg(cfg)
+        console, *files = runner.logger.handlers
+        console.setStream(sys.stderr)
+        console.setLevel(logging.WARNING)
+        console.setFormatter(logging.Formatter())
+        console.addFilter(lambda record: "will be deprecated" not in record.getMessage())
+        try:
             yield runner
-    finally:
-        console.setLevel(logging.CRITICAL)
-        for handler in files:
-            runner.logger.removeHandler(handler)
-            handler.close()
+        finally:
+            console.setLevel(logging.CRITICAL)
+            for handler in files:
+                runner.logger.removeHandler(handler)
+                handler.close()

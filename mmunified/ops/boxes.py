@@ -40,7 +40,7 @@ def paired_ciou(boxes: Tensor, targets: Tensor) -> Tensor:
 def best_after_nms(
     boxes: Tensor, scores: Tensor, threshold: float, nms: dict, limit: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The ``limit`` best survivors of per-class NMS among all (box, class) pairs over ``threshold``.
+    """The best survivors of per-class NMS among all (box, class) pairs over ``threshold``.
 
     A pair can only be suppressed by a better one, so NMS runs on the best few, and on more only if
     too few survive. The result is that of NMS on all pairs.

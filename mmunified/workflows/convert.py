@@ -45,7 +45,7 @@ def convert(
         Path(source), Path(cfg) if cfg else None, Path(names) if names else None
     )
     architecture, classes = imported.architecture, imported.classes
-    is_shipped = architecture.name in (model["name"] for model in list_models())
+    is_shipped = architecture.name in (model["name"] for model in list_models()["models"])
     config = _config(architecture.name if is_shipped else _RECIPES[architecture.levels], imported)
     meta = {
         "cfg": config_text(config),

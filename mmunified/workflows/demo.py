@@ -11,7 +11,7 @@ from mmunified.workflows.train import train
 
 
 def demo(out: str | Path = "demo-output", seed: int = 0) -> dict:
-    """Works in ``out`` or, if that holds anything, in the first free one of ``out-2``, ``out-3``…"""
+    """Works in ``out`` or, if that holds anything, in a numbered folder beside it."""
     names = (Path(f"{out}-{number}" if number > 1 else out) for number in count(1))
     folder = next(name for name in names if not name.is_file() and not any(name.glob("*")))
     try:

@@ -5,13 +5,16 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+from mmdet.registry import TRANSFORMS
 from mmengine.config import Config
 
 from mmunified.errors import UserError
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 VALIDATIONS = 10  # in a run
+_SIZE_KEYS = {"size", "scale", "scales", "img_scale", "crop_size", "border"}
 
 
 def components(settings: Any) -> Iterator[dict]:
@@ -31,18 +34,30 @@ def as_list(settings: Any) -> list:
 
 
 def set_size(cfg: Config, size: int) -> None:
-    """Sets the long side of the images, in training and testing."""
-    found = False
-    for part in components(cfg):
-        if part.get("type") in ("MosaicDataset", "ResizeLongSide"):
-            part["size"], found = size, True
-        elif part.get("type") == "Resize" and "scale" in part:
-            part["scale"], found = (size, size), True
-        elif part.get("type") in ("Pad", "RandomCrop", "Mosaic", "CachedMosaic", "RandomResize"):
-            found = False
-            break
-    if not found:
-        raise UserError("--size cannot resize this config's pipelines: edit them in a config file")
+    """Sets the test images' long side, and scales every other size in the pipelines with it."""
+    sides = [np.max(step[key]) for step, key in _sizes(cfg.test_dataloader)]
+    if not sides:
+        raise UserError("--size finds no resizing in this config's test pipeline: edit the config")
+    ratio = size / int(max(sides))
+
+    def scaled(value: Any) -> Any:
+        return round(value * ratio) if isinstance(value, int) else tuple(map(scaled, value))
+
+    # One step can stand in several pipelines.
+    for step, key in {(id(step), key): (step, key) for step, key in _sizes(cfg)}.values():
+        step[key] = scaled(step[key])
+
+
+def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:
+    """The pipeline steps that hold a size in pixels, with its key."""
+    for step in components(settings):
+        kind = str(step.get("type"))
+        if kind == "MosaicDataset":
+            yield step, "size"
+        elif kind.isidentifier() and kind in TRANSFORMS:
+            for key in _SIZE_KEYS & step.keys():
+                if np.asarray(step[key]).dtype.kind == "i":  # not a share, a range or None
+                    yield step, key
 
 
 def set_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:

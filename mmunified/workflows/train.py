@@ -100,10 +100,12 @@ def _new_config(
             {"mmunified", *settings.as_list(cfg.get("custom_imports", {}).get("imports"))}
         )
     }
-    cfg.setdefault("default_hooks", {})
-    hooks = cfg.default_hooks
+    hooks = cfg.get("default_hooks", {})
     if hooks.get("checkpoint", {}).get("type") != BestAndLastCheckpointHook.__name__:
-        hooks.update(load_config(config_root() / "_base_/runtime.py").default_hooks)
+        cfg.default_hooks = {
+            **hooks,
+            **load_config(config_root() / "_base_/runtime.py").default_hooks,
+        }
     cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
     if batch_size:
         cfg.train_dataloader.batch_size = batch_size

@@ -9,10 +9,10 @@ from mmunified.errors import UserError
 from mmunified.host.configs import config_root
 
 
-def list_models() -> list[dict]:
-    """Each model's ``name``, ``config`` path and ``description``."""
+def list_models() -> dict:
+    """Under ``models``, each one's ``name``, ``config`` path and ``description``."""
     root = config_root()
-    return [
+    models = [
         {
             "name": model["Name"],
             "config": str(root.parent / model["Config"]),
@@ -21,11 +21,12 @@ def list_models() -> list[dict]:
         for metafile in sorted(root.glob("*/metafile.yml"), reverse=True)
         for model in yaml.safe_load(metafile.read_bytes())["Models"]
     ]
+    return {"models": models}
 
 
 def load_config(model: str | Path) -> Config:
     """The config of a short name or a path."""
-    paths = {entry["name"]: entry["config"] for entry in list_models()}
+    paths = {entry["name"]: entry["config"] for entry in list_models()["models"]}
     path = Path(paths.get(str(model), model))
     if not path.is_file() or path.suffix != ".py":
         raise UserError(

@@ -9,11 +9,17 @@ from mmunified.yolor.loss import YOLORLoss
 from mmunified.yolor.mosaic_dataset import MosaicDataset
 from mmunified.yolor.neck import YOLORNeck
 from mmunified.yolor.schedule import YOLORScheduleHook
+from mmunified.yolor.task_heads import EmbeddingHead, ImageLabelHead
+from mmunified.yolor.task_metrics import EmbeddingMetric, ImageLabelMetric
 from mmunified.yolor.timm_backbone import TimmBackbone
 
 __all__ = [
     "YOLOR",
     "AnchorFitHook",
+    "EmbeddingHead",
+    "EmbeddingMetric",
+    "ImageLabelHead",
+    "ImageLabelMetric",
     "MosaicDataset",
     "TimmBackbone",
     "YOLORAssigner",

@@ -2,16 +2,19 @@
 
 import torch
 import torch.nn.functional as F
-from mmcv.cnn import build_activation_layer
 from torch import Tensor, nn
 
+from mmunified.errors import check_choice
 from mmunified.yolor.variants import Variant
+
+_ACTIVATIONS = {"SiLU": nn.SiLU, "Mish": nn.Mish, "ReLU": nn.ReLU}
 
 
 def _norm_and_activation(variant: Variant, channels: int) -> dict[str, nn.Module]:
+    check_choice("activation", variant.activation, _ACTIVATIONS)
     return {
         "bn": nn.BatchNorm2d(channels, eps=1e-3 if variant.paper_branch else 1e-4, momentum=0.03),
-        "activate": build_activation_layer({"type": variant.activation, "inplace": True}),
+        "activate": _ACTIVATIONS[variant.activation](inplace=True),
     }
 
 
@@ -28,6 +31,14 @@ def unit(
     """Convolution, BatchNorm and activation, with PyTorch's default initialisation."""
     conv = nn.Conv2d(in_channels, channels, kernel, stride, kernel // 2, bias=False)
     return _sequence(conv=conv, **_norm_and_activation(variant, channels))
+
+
+def concatenate(maps: list[Tensor]) -> Tensor:
+    """Joins channels. Each map's gradient is made dense: a CPU cannot vectorise a strided one."""
+    for x in maps:
+        if x.requires_grad and x.is_cpu:
+            x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
+    return torch.cat(maps, dim=1)
 
 
 class ReOrg(nn.Module):
@@ -117,7 +128,7 @@ class CrossStage(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         entered = self.entry(x)
         paths = [self.main(entered), self.bypass(entered if self.bypass_entry else x)]
-        return self.fuse(self.joint(torch.cat(paths, dim=1)))
+        return self.fuse(self.joint(concatenate(paths)))
 
 
 def backbone_block(variant: Variant, channels: int, depth: int) -> CrossStage:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +62,7 @@ class YOLOR(SingleStageDetector):
             {"in_channels": widths, "train_cfg": train_cfg, "test_cfg": test_cfg, **bbox_head}
         )
         shared = {"in_channels": widths, "num_classes": self.bbox_head.num_classes}
-        self.task_heads = nn.ModuleDict(
+        self.task_heads: Any = nn.ModuleDict(
             {name: MODELS.build({**shared, **head}) for name, head in (task_heads or {}).items()}
         )
         self.to(memory_format=torch.channels_last)
@@ -71,7 +72,15 @@ class YOLOR(SingleStageDetector):
         height, width = batch_inputs.shape[-2:]
         if height % multiple or width % multiple:
             batch_inputs = self._pad(batch_inputs, (0, -width % multiple, 0, -height % multiple))
-        return self.neck(self.backbone(batch_inputs.contiguous(memory_format=torch.channels_last)))
+        images = batch_inputs.contiguous(memory_format=torch.channels_last)
+        features = self.neck(self.backbone(images))
+        strides = [images.shape[-1] // x.shape[-1] for x in features]
+        if strides != self.bbox_head.strides:  # The boxes would be wrong, with no other sign.
+            raise UserError(
+                f"The head needs strides {self.bbox_head.strides} and gets {strides}: change the "
+                "backbone's out_indices"
+            )
+        return features
 
     def _pad(self, images: Tensor, padding: Sequence[int]) -> Tensor:
         """Pads with grey, as the data preprocessor normalises it."""
@@ -98,7 +107,7 @@ class YOLOR(SingleStageDetector):
     def val_step(self, data: dict) -> list:
         """The predictions and then, in the form that ``ValLoop`` averages, the losses."""
         data = self.data_preprocessor(data, False)
-        losses = defaultdict(list)
+        losses: dict[str, list[Tensor]] = defaultdict(list)
         for images, samples in _same_size_groups(data["inputs"], data["data_samples"]):
             features, origin = self._predict_group(images, samples, rescale=True)
             if all("labels" in sample.get("gt_instances", ()) for sample in samples):

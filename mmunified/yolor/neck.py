@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from mmdet.registry import MODELS
 from mmdet.utils import OptMultiConfig
@@ -10,7 +9,7 @@ from mmengine.model import BaseModule
 from torch import Tensor, nn
 
 from mmunified.errors import UserError
-from mmunified.yolor.blocks import down, neck_block, spp_block, unit
+from mmunified.yolor.blocks import concatenate, down, neck_block, spp_block, unit
 from mmunified.yolor.variants import VariantSetting, get_variant
 
 
@@ -60,8 +59,8 @@ class YOLORNeck(BaseModule):
         for level in reversed(range(len(maps) - 1)):
             coarse = F.interpolate(self.reduce[level](maps[level + 1]), scale_factor=2.0)
             lateral = self.lateral[level](maps[level])
-            maps[level] = self.top_down[level](torch.cat([lateral, coarse], dim=1))
+            maps[level] = self.top_down[level](concatenate([lateral, coarse]))
         for level in range(len(maps) - 1):
             fine = self.down[level](maps[level])
-            maps[level + 1] = self.bottom_up[level](torch.cat([fine, maps[level + 1]], dim=1))
+            maps[level + 1] = self.bottom_up[level](concatenate([fine, maps[level + 1]]))
         return tuple(expand(x) for expand, x in zip(self.expand, maps, strict=True))

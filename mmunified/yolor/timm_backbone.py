@@ -40,12 +40,15 @@ class TimmBackbone(BaseModule):
         if not timm.is_model(model_name):
             raise UserError(f"timm has no model {model_name!r}: see timm.list_models()")
         self.model_name = model_name
-        self.options = {"features_only": True, "out_indices": range(-num_levels, 0), **options}
-        self.options["out_indices"] = tuple(self.options["out_indices"])
-        self.model: Any = timm.create_model(model_name, pretrained=False, **self.options)
-        self.out_channels = tuple(self.model.feature_info.channels())
+        self.options = {
+            "features_only": True,
+            "out_indices": list(range(-num_levels, 0)),
+            **options,
+        }
+        model: Any = timm.create_model(model_name, pretrained=False, **self.options)
+        self.model, self.out_channels = model, tuple(model.feature_info.channels())
         for name in ("mean", "std"):
-            self.register_buffer(name, torch.tensor(self.model.pretrained_cfg[name])[:, None, None])
+            self.register_buffer(name, torch.tensor(model.pretrained_cfg[name])[:, None, None])
 
     def init_weights(self) -> None:
         import timm

@@ -38,7 +38,7 @@ class Variant:
         pooled_down: Downsampling joins a strided convolution and a max pool (DownC).
         paper_branch: The form of the reference's "paper" branch: a joint BatchNorm over each
             block's two paths, the SPP pools in rising order, and BatchNorm eps 1e-3.
-        activation: A name in mmcv's activation registry.
+        activation: "SiLU", "Mish" or "ReLU".
     """
 
     stem: str

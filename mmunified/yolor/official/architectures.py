@@ -8,8 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from mmunified.data.classes import listing
-from mmunified.errors import UserError
+from mmunified.errors import UserError, listing
 from mmunified.yolor.backbone import YOLORBackbone
 from mmunified.yolor.head import YOLORHead
 from mmunified.yolor.neck import YOLORNeck

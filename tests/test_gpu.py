@@ -1,0 +1,58 @@
+"""CUDA against the CPU, whose values the other tests check."""
+
+import copy
+
+import pytest
+import torch
+from mmengine.optim import build_optim_wrapper
+
+import mmunified
+from models import build, config, random_boxes, sample
+
+pytestmark = pytest.mark.gpu
+CONFIGS = [
+    "yolor/yolor-csp_coco",
+    "yolor/yolor-tiny-labels_coco",
+    "yolor/yolor-tiny-embedding_coco",
+]
+
+
+@pytest.fixture(autouse=True)
+def without_tf32(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+def batch():
+    generator = torch.Generator().manual_seed(0)
+    samples = [sample(128, 128, random_boxes(generator, n, 128, 128), range(n)) for n in (0, 3, 9)]
+    images = torch.randint(256, (3, 3, 128, 128), generator=generator, dtype=torch.uint8)
+    return dict(inputs=list(images), data_samples=samples)
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_losses(name):
+    model = build(name)
+    found = [
+        m(**m.data_preprocessor(batch()), mode="loss") for m in (copy.deepcopy(model).cuda(), model)
+    ]
+    torch.testing.assert_close(*found, rtol=5e-3, atol=1e-5, check_device=False)
+
+
+@pytest.mark.parametrize("wrapper_type", ["MixedPrecisionOptimWrapper", "AmpOptimWrapper"])
+@pytest.mark.parametrize("name", CONFIGS)
+def test_mixed_precision_fits_a_batch(name, wrapper_type):
+    model = build(name).cuda()
+    wrapper = build_optim_wrapper(
+        model, config(name, optim_wrapper__type=wrapper_type).optim_wrapper
+    )
+    losses = [model.train_step(batch(), wrapper)["loss"].item() for _ in range(40)]
+    assert losses[-1] < losses[0]
+
+
+def test_predictions(trained, shapes):
+    images = sorted((shapes / "test").glob("*.jpg"))
+    found = [
+        mmunified.load(trained["checkpoint"], device)(images, 0.001) for device in ("cuda", "cpu")
+    ]
+    best = [torch.tensor([entry["detections"][0]["box"] for entry in one]) for one in found]
+    torch.testing.assert_close(*best, rtol=0, atol=0.1)

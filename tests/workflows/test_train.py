@@ -1,0 +1,167 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from mmengine.config import Config
+
+from commands import mmunified, refusal, result
+from mmunified.engine import BestAndLastCheckpointHook
+from mmunified.host.checkpoints import read_checkpoint
+from mmunified.workflows import pacing, settings
+from mmunified.yolor.variants import ANCHORS
+from models import config
+from small_sets import write_letters
+
+# With no learning, a run's checkpoint shows the weights that it started from.
+FROZEN = ["--epochs", 1, "--size", 64, "--cfg-options", "optim_wrapper.optimizer.lr=0"]
+
+
+def renamed(shapes, folder, **names):
+    """A copy of the data with other class names, and with ids that run the other way."""
+    shutil.copytree(shapes, folder)
+    for path in folder.glob("*/annotations.json"):
+        labels = json.loads(path.read_text())
+        for category in labels["categories"]:
+            category.update(
+                id=9 - category["id"], name=names.get(category["name"], category["name"])
+            )
+        for annotation in labels["annotations"]:
+            annotation["category_id"] = 9 - annotation["category_id"]
+        path.write_text(json.dumps(labels))
+    return folder
+
+
+@pytest.mark.legacy
+def test_it_learns_and_leaves_its_results(trained):
+    assert trained["validation"]["metrics"]["coco/bbox_mAP_50"] > 0.5
+    assert list(trained["validation"]["per_class"]) == ["circle", "square", "triangle"]
+    assert all(Path(trained[key]).stat().st_size for key in ("config", "curves", "samples"))
+
+    last = read_checkpoint(Path(trained["checkpoint"]).with_name("last.pth"))
+    history = last["message_hub"]["runtime_info"]["history"]
+    scores = dict(history["val/coco/bbox_mAP"])
+    assert scores[trained["best_epoch"]] == max(scores.values())
+    assert trained["validation"]["metrics"]["coco/bbox_mAP"] == pytest.approx(max(scores.values()))
+    assert history["val/val_loss"][-1][1] < history["val/val_loss"][0][1]
+
+
+def test_testing_maps_classes_by_name(trained, shapes, tmp_path):
+    wanted = result("test", trained["checkpoint"], "--data", shapes)
+    other = renamed(shapes, tmp_path / "data", circle="Circle")
+    assert result("test", trained["checkpoint"], "--data", other) == wanted
+    assert wanted["split"] == "test"
+    assert "only train, val, test" in refusal(
+        "test", trained["checkpoint"], "--data", other, "--split", "x"
+    )
+
+
+def test_a_new_folder_without_splits_is_tested_whole(trained, shapes, tmp_path):
+    shutil.copytree(shapes / "test", tmp_path / "more")
+    found = result("test", trained["checkpoint"], "--data", tmp_path / "more")
+    assert (found["split"], found["images"]) == ("all", 16)
+
+
+def test_fine_tuning_keeps_the_rows_it_can_and_names_the_rest(trained, shapes, tmp_path):
+    data = renamed(shapes, tmp_path / "data", square="block", triangle="block")
+    command = ["train", "yolor-tiny", "--data", data, "--out", tmp_path / "run"]
+    status, _, log = mmunified(*command, "--weights", trained["checkpoint"], *FROZEN)
+    assert status == 0
+    assert "new classes (block) in: bbox_head.predictors.0." in log
+    old = read_checkpoint(trained["checkpoint"])["state_dict"]
+    new = read_checkpoint(tmp_path / "run/best.pth")
+    assert new["meta"]["dataset_meta"]["classes"] == ("block", "circle")
+    for name, tensor in new["state_dict"].items():
+        if tensor.shape != old[name].shape:
+            rows, old_rows = tensor.unflatten(0, (3, 7)), old[name].unflatten(0, (3, 8))
+            assert torch.equal(rows[:, [0, 1, 2, 3, 4, 6]], old_rows[:, :6]), name
+            assert name in log
+        elif name.endswith(("weight", "bias", "prior")):
+            assert torch.equal(tensor, old[name]), name
+
+
+def test_weights_of_another_model_are_refused(trained, shapes, tmp_path):
+    command = ["train", "yolor-resnet18", "--data", shapes, "--out", tmp_path]
+    message = refusal(*command, "--weights", trained["checkpoint"], *FROZEN, "model.variant=csp")
+    assert "choose the model that it was trained as" in message
+
+
+def test_an_interrupted_run_resumes_with_its_own_schedule(shapes, tmp_path, monkeypatch):
+    def interrupt(hook, runner):
+        BestAndLastCheckpointHook._save_last(hook, runner)
+        if runner.epoch == 2:
+            raise KeyboardInterrupt
+
+    command = ["train", "yolor-tiny", "--data", shapes, "--out", tmp_path, "--size", 64]
+    with monkeypatch.context() as patch:
+        patch.setattr(BestAndLastCheckpointHook, "before_train_epoch", interrupt)
+        assert mmunified(*command, "--epochs", 3)[0] == 130
+    assert "add --resume" in refusal(*command)
+    assert result(*command, "--minutes", 30, "--resume")["epochs"] == 3
+    last = read_checkpoint(tmp_path / "last.pth")
+    assert last["meta"]["iter"] == last["ema_state_dict"]["steps"] == 36
+    history = last["message_hub"]["runtime_info"]["history"]
+    assert [epoch for epoch, _ in history["train/loss"]] == [1, 2, 3]
+    assert Config.fromfile(tmp_path / "config.py").resume is False
+
+
+def test_anchors_are_refitted_only_where_they_cover_badly(trained, tmp_path):
+    stock = torch.tensor(ANCHORS[3]).float()
+    assert torch.equal(
+        read_checkpoint(trained["checkpoint"])["state_dict"]["bbox_head.anchors"], stock
+    )
+    data = write_letters(tmp_path / "data", "dozen-small", [("train", 16), ("val", 2)])
+    command = ["train", "yolor-tiny", "--data", data, "--out", tmp_path / "run"]
+    assert "refitted to cover 100.0%" in mmunified(*command, *FROZEN)[2]
+    assert read_checkpoint(tmp_path / "run/best.pth")["state_dict"]["bbox_head.anchors"].max() < 8
+
+
+def test_a_diverged_run_stops_and_names_its_images(shapes, tmp_path):
+    command = ["train", "yolor-tiny", "--data", shapes, "--out", tmp_path, *FROZEN]
+    message = refusal(*command, "optim_wrapper.optimizer.lr=1e30")
+    assert "not finite" in message and str(shapes / "train") in message
+
+
+@pytest.mark.parametrize("first, later, validation, wanted", [(2, 2, 1, 41), (30, 10, 10, 3)])
+def test_minutes_buy_epochs(first, later, validation, wanted, trained, monkeypatch):
+    monkeypatch.setattr(pacing, "_epoch_seconds", lambda runner: (first, later))
+    monkeypatch.setattr(pacing, "_validation_seconds", lambda runner: validation)
+    monkeypatch.setattr(pacing.time, "monotonic", lambda: 0)
+    assert pacing.epochs_within(Config.fromfile(trained["config"]), deadline=104) == wanted
+
+
+def test_a_budget_below_one_epoch_is_refused(shapes, tmp_path):
+    command = ["train", "yolor-tiny", "--data", shapes, "--out", tmp_path, "--size", 64]
+    assert "raise --minutes" in refusal(*command, "--minutes", 0.01)
+
+
+def test_size_scales_a_stock_pipeline():
+    cfg = config("implicit/rtmdet-tiny-implicit_coco")
+    settings.set_size(cfg, 320)
+    _, _, mosaic, resize, crop, *_ = cfg.train_dataloader.dataset.pipeline
+    assert (mosaic.img_scale, resize.scale, crop.crop_size) == ((320, 320), (640, 640), (320, 320))
+    assert resize.ratio_range == (0.5, 2.0)
+    assert cfg.val_dataloader.dataset.pipeline[1].scale == (320, 320)
+
+
+def test_epochs_stretch_a_stock_schedule():
+    cfg = Config.fromstring("_base_ = 'mmdet::_base_/schedules/schedule_1x.py'", ".py")
+    settings.set_epochs(cfg, 36, steps_per_epoch=10)
+    warmup, steps = cfg.param_scheduler
+    assert (warmup.end, steps.end, steps.milestones) == (90, 36, [24, 33])
+
+
+@pytest.mark.parametrize(
+    "words, message",
+    [
+        (["yolor-huge"], "mmunified list"),
+        (["yolor-tiny", "--weights", "absent.pth"], "absent.pth"),
+        (["yolor-tiny", "--cfg-options", "lr"], "KEY=VALUE"),
+        (["yolor-tiny", "--cfg-options", "model.bbox_head.align.operator=divide"], "'divide'"),
+        (["yolor-tiny", "--cfg-options", "model.bbox_head.depth=3"], "depth"),
+        (["yolor-tiny", "--cfg-options", "model.neck.type=Absent"], "Absent"),
+    ],
+)
+def test_mistakes_are_named(words, message, shapes, tmp_path):
+    assert message in refusal("train", "--data", shapes, "--out", tmp_path, *words)

@@ -1,0 +1,88 @@
+"""Trains yolor-tiny with and without implicit knowledge, alone and with each other task.
+
+    python tools/ablate_implicit.py DATA --out OUT
+
+Writes the mean and sample standard deviation over seeds, on the test split, as a table. Runs that
+OUT already holds are not repeated.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+NO_KNOWLEDGE = ["model.bbox_head.align=None", "model.bbox_head.refine=None"]
+ROWS = [
+    ("detection", "no", "yolor-tiny", NO_KNOWLEDGE),
+    ("detection", "yes", "yolor-tiny", []),
+    *(
+        (f"detection and {task}", knowledge, f"yolor-tiny-{task}", options)
+        for task in ("labels", "embedding")
+        for knowledge, options in (
+            ("no", [*NO_KNOWLEDGE, f"model.task_heads.{task}.align=None"]),
+            ("yes", []),
+        )
+    ),
+]
+COLUMNS = {
+    "AP": "coco/bbox_mAP",
+    "AP50": "coco/bbox_mAP_50",
+    "AP75": "coco/bbox_mAP_75",
+    "Label mAP": "labels/mAP",
+    "nDCG@10": "embedding/nDCG@10",
+}
+
+
+def mmunified(*words: object) -> str:
+    command = [sys.executable, "-m", "_mmunified_cli", *map(str, words), "--json"]
+    env = {**os.environ, "OMP_NUM_THREADS": "1"}  # One run per core is faster than shared threads.
+    return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+def measure(row: tuple, seed: int, arguments: argparse.Namespace) -> dict:
+    _, knowledge, model, options = row
+    out = arguments.out / f"{model}-{knowledge}-{seed}"
+    scores = out / "test.json"
+    if not scores.exists():
+        # Only the last epoch is validated, so no run is favoured by its choice of epoch.
+        settings = ["--cfg-options", f"train_cfg.val_interval={arguments.epochs}", *options]
+        length = ["--epochs", arguments.epochs, "--seed", seed, "--resume"]
+        mmunified("train", model, "--data", arguments.data, "--out", out, *length, *settings)
+        scores.write_text(mmunified("test", out / "best.pth", "--data", arguments.data))
+    return json.loads(scores.read_text())["metrics"]
+
+
+def cell(runs: list[dict], key: str) -> str:
+    if key not in runs[0]:
+        return ""
+    values = [run[key] for run in runs]
+    return f"{statistics.mean(values):.3f} ± {statistics.stdev(values):.3f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("data")
+    parser.add_argument("--out", required=True, type=Path)
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        seeds = range(arguments.seeds)
+        runs = [[pool.submit(measure, row, seed, arguments) for seed in seeds] for row in ROWS]
+    lines = [["Tasks", "Implicit knowledge", *COLUMNS], ["---"] * (2 + len(COLUMNS))]
+    for row, futures in zip(ROWS, runs, strict=True):
+        results = [future.result() for future in futures]
+        lines.append([*row[:2], *(cell(results, key) for key in COLUMNS.values())])
+    table = "".join(f"| {' | '.join(line)} |\n" for line in lines)
+    (arguments.out / "table.md").write_text(table, "utf-8")
+    print(table)
+
+
+if __name__ == "__main__":
+    main()
