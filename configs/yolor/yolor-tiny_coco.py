@@ -19,7 +19,7 @@ test_dataloader = val_dataloader
 
 train_cfg = dict(max_epochs=60, val_interval=5)
 min_steps = 1500  # With your own data, a smaller set gets more epochs.
-optim_wrapper = dict(optimizer=dict(_delete_=True, type="MuonAdamW", lr=0.004, weight_decay=0.05))
+optim_wrapper = dict(optimizer=dict(_delete_=True, type="MuonAdamW", lr=0.012, weight_decay=0.05))
 default_hooks = dict(
     schedule=dict(
         final_ratio=0.02, by_epoch=False, warmup_steps=100, warmup_bias_ratio=0, nominal_batch=None

@@ -63,7 +63,7 @@ class FineTuneHook(Hook):
         old_classes = list(
             checkpoint.get("meta", {}).get("dataset_meta", {}).get("classes", classes)
         )
-        change = f"The checkpoint has the classes {listing(old_classes)}, and the data {listing(classes)}"
+        change = f"The checkpoint has classes {listing(old_classes)}, the data {listing(classes)}"
         if training and is_resuming(runner):
             if classes != old_classes:
                 raise UserError(f"{change}: start a new run from its weights")
@@ -90,17 +90,16 @@ class FineTuneHook(Hook):
         unfit = [name for name in reset if name.startswith("backbone.")]
         if unfit := unfit or ([] if training else misshapen):
             raise UserError(
-                f"{len(unfit)} tensors, such as {unfit[0]}, are missing from the checkpoint or have "
-                "another shape there: choose the model that it was trained as, or set "
+                f"{len(unfit)} tensors, such as {unfit[0]}, are missing from the checkpoint or "
+                "have another shape there: choose the model that it was trained as, or set "
                 "default_hooks.fine_tune=None to load what fits"
             )
         state.update({name: own[name] for name in reset})
 
         carried = [name for name in carried if name not in reset]
         if carried and new_classes:
-            runner.logger.warning(
-                f"Reset the rows of the new classes ({listing(new_classes)}) in: {', '.join(carried)}"
-            )
+            tensors = ", ".join(carried)
+            runner.logger.warning(f"Reset the new classes ({listing(new_classes)}) in: {tensors}")
         if reset:
             runner.logger.warning(
                 f"Reset, as the checkpoint has none that fits: {', '.join(reset)}"

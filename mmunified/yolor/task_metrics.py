@@ -49,7 +49,7 @@ class ImageLabelMetric(_TaskMetric):
 
 @METRICS.register_module()
 class EmbeddingMetric(_TaskMetric):
-    """``embedding/nDCG@10``: each image retrieves the others, with ``content_similarity`` as gain."""
+    """``embedding/nDCG@10``: each image retrieves the others; ``content_similarity`` is gain."""
 
     default_prefix = "embedding"
     field = "pred_embedding"

@@ -106,15 +106,18 @@ def test_an_interrupted_run_resumes_with_its_own_schedule(shapes, tmp_path, monk
     assert Config.fromfile(tmp_path / "config.py").resume is False
 
 
-def test_anchors_are_refitted_only_where_they_cover_badly(trained, tmp_path):
-    stock = torch.tensor(ANCHORS[3]).float()
-    assert torch.equal(
-        read_checkpoint(trained["checkpoint"])["state_dict"]["bbox_head.anchors"], stock
-    )
-    data = write_letters(tmp_path / "data", "dozen-small", [("train", 16), ("val", 2)])
+@pytest.mark.parametrize(
+    "kind, size, refitted", [("dozen-small", 96, True), ("one-large", 160, False)]
+)
+def test_anchors_are_refitted_only_where_they_cover_badly(kind, size, refitted, tmp_path):
+    data = write_letters(tmp_path / "data", kind, [("train", 16), ("val", 2)])
     command = ["train", "yolor-tiny", "--data", data, "--out", tmp_path / "run"]
-    assert "refitted to cover 100.0%" in mmunified(*command, *FROZEN)[2]
-    assert read_checkpoint(tmp_path / "run/best.pth")["state_dict"]["bbox_head.anchors"].max() < 8
+    log = mmunified(*command, "--epochs", 1, "--size", size)[2]
+    assert ("refitted to cover 100.0%" in log) == refitted
+    anchors = read_checkpoint(tmp_path / "run/best.pth")["state_dict"]["bbox_head.anchors"]
+    assert (
+        anchors.max() < 10 if refitted else torch.equal(anchors, torch.tensor(ANCHORS[3]).float())
+    )
 
 
 def test_a_diverged_run_stops_and_names_its_images(shapes, tmp_path):

@@ -15,7 +15,7 @@ SIDE = 160
 
 
 def marked_tile(label, rng):
-    """A black image with one rectangle, whose red channel is full and whose blue names its label."""
+    """An image whose blue channel names its label, and whose red marks its one box."""
     width, height = rng.permutation([SIDE, rng.integers(60, SIDE + 1)])
     x, y = rng.integers(2, 25, 2)
     box = [x, y, rng.integers(x + 20, width - 1), rng.integers(y + 20, height - 1)]
