@@ -1,6 +1,7 @@
 """The one exception that stands for a user's mistake, and the wording of its messages."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
 
 class UserError(ValueError):
@@ -16,3 +17,15 @@ def check_choice(setting: str, value: object, choices: Collection[object]) -> No
 def listing(names: Sequence[str], limit: int = 12) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
+
+
+@contextmanager
+def naming_failed_download(name: str) -> Iterator[None]:
+    """For fetching pretrained weights. A damaged file raises RuntimeError."""
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot fetch the pretrained weights {name}: {error}. Check the network, or train "
+            "with --scratch or --weights"
+        ) from error

@@ -29,7 +29,9 @@ def test_config_trains_and_predicts(name, shapes, monkeypatch):
     first = next(model.backbone.parameters())
     before = first.clone()
     wrapper = build_optim_wrapper(model, cfg.optim_wrapper)
-    assert model.train_step(pseudo_collate([train[0], train[1]]), wrapper)["loss"].isfinite()
+    assert model.train_step(pseudo_collate([train[index] for index in range(3)]), wrapper)[
+        "loss"
+    ].isfinite()
     assert not torch.equal(first, before)
     with torch.no_grad():
         boxes = model.eval().test_step(pseudo_collate([test[0]]))[0].pred_instances.bboxes

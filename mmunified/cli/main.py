@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from contextlib import redirect_stdout
@@ -34,6 +35,9 @@ def run(arguments: Namespace) -> int:
     options = vars(arguments).copy()
     workflow, describe = COMMANDS[options.pop("command")]
     as_json = options.pop("json", False)
+    if not sys.warnoptions:  # The host stack's deprecations are nothing that a user can mend.
+        warnings.simplefilter("ignore", FutureWarning)
+        warnings.filterwarnings("ignore", module="mmengine|mmdet|mmcv|pkg_resources|torch")
     try:
         device = options.pop("device", "cpu")
         if device != "cpu" and not torch.cuda.is_available():

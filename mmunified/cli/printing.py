@@ -6,7 +6,9 @@ from mmunified.engine.coco_metric import class_table, headline
 
 
 def fields(result: dict) -> str:
-    return yaml.safe_dump(result, sort_keys=False, allow_unicode=True, width=200).rstrip()
+    return yaml.safe_dump(
+        result, sort_keys=False, allow_unicode=True, width=200, default_flow_style=None
+    ).rstrip()
 
 
 def _paths(result: dict, *keys: str) -> str:

@@ -53,12 +53,21 @@ def fold(model: Model, *inputs: Any) -> Model:
         if isinstance(call.operation, nn.Module):
             by_module[call.operation].append(call)
     _Folder().fold(calls)
-    folded = {}
+    folded, callers = {}, _callers(model)
     for module, uses in by_module.items():
         turns = [call.operation for call in uses]
-        folded[module] = turns[0] if len(set(turns)) == 1 else InTurn(turns, caller=model)
+        folded[module] = turns[0] if len(set(turns)) == 1 else InTurn(turns, callers[module])
     _replace(model, folded.get)
     return model.eval()
+
+
+def _callers(model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """For each module, the one whose every call begins a pass through it.
+
+    A detector's ``predict`` and its dense head can be called without the detector's ``forward``.
+    """
+    heads = [getattr(model, name, None) for name in ("bbox_head", "rpn_head")]
+    return {inner: outer for outer in (model, *filter(None, heads)) for inner in outer.modules()}
 
 
 def _replace(parent: nn.Module, replacement: Callable[[nn.Module], nn.Module | None]) -> None:

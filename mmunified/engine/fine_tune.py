@@ -7,100 +7,86 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor, nn
 
+from mmunified.engine.class_layout import class_tensors
 from mmunified.errors import UserError, listing
 from mmunified.host.runner import bare_model, is_resuming, is_training
 
 
-def _class_layouts(model: nn.Module) -> dict[str, tuple[int, int]]:
-    """Heads declare, by ``class_layout()``, tensors whose rows are (groups, others + classes)."""
-    return {
-        f"{prefix}.{name}": layout
-        for prefix, module in model.named_modules()
-        for name, layout in getattr(module, "class_layout", dict)().items()
-    }
+def _in_old_spelling(classes: Sequence[str], old_classes: Sequence[str]) -> list[str]:
+    spellings = {name.casefold(): name for name in old_classes} | {n: n for n in old_classes}
+    return [spellings.get(name, spellings.get(name.casefold(), name)) for name in classes]
 
 
-def _has_layout(tensor: Tensor | None, layout: tuple[int, int], classes: Sequence[str]) -> bool:
-    groups, others = layout
-    return tensor is not None and len(tensor) == groups * (others + len(classes))
+def _carry_classes(
+    state: dict[str, Tensor], model: nn.Module, old_classes: list[str], classes: list[str]
+) -> list[str]:
+    """Rearranges the tensors of ``state`` that it can for ``classes``, and returns their keys."""
+    own, carried = model.state_dict(), []
+    for key, (layout, axis) in class_tensors(model).items():
+        if key in state:
+            merged = layout.carry(state[key], own[key], axis, old_classes, classes)
+            if merged is not None:
+                state[key] = merged
+                carried.append(key)
+    return carried
 
 
-def _carry_rows(
-    old: Tensor, fresh: Tensor, layout: tuple[int, int], rows: dict[int, int]
-) -> Tensor:
-    """``fresh`` with the other outputs and the classes ``rows`` (new: old) taken from ``old``."""
-    if old.shape[1:] != fresh.shape[1:]:
-        return old
-    groups, others = layout
-    pairs = {row: row for row in range(others)} | {others + a: others + b for a, b in rows.items()}
-    merged = fresh.clone().unflatten(0, (groups, -1))
-    merged[:, list(pairs)] = old.unflatten(0, (groups, -1))[:, list(pairs.values())].to(fresh)
-    return merged.flatten(0, 1)
-
-
-def _class_rows(classes: Sequence[str], old_classes: Sequence[str]) -> dict[int, int]:
-    """The old index of each class, by name: as spelt or, failing that, in any case."""
-    index = {name.casefold(): row for row, name in enumerate(old_classes)}
-    index |= {name: row for row, name in enumerate(old_classes)}
-    found = {row: index.get(name, index.get(name.casefold())) for row, name in enumerate(classes)}
-    return {row: old for row, old in found.items() if old is not None}
+def _reset_unfit(state: dict[str, Tensor], model: nn.Module, training: bool) -> list[str]:
+    """Gives ``state`` the model's tensors where it has none that fits, and returns their keys."""
+    own = model.state_dict()
+    misshapen = [key for key in own if key in state and state[key].shape != own[key].shape]
+    # Older checkpoints have no BatchNorm counters, which change no output.
+    reset = misshapen + [key for key in own if key not in state and "num_batches" not in key]
+    if own.keys().isdisjoint(state):
+        raise UserError(
+            "The checkpoint has none of the model's tensors. For an official YOLOR file, run "
+            "`mmunified convert` first"
+        )
+    needed = [key for key in reset if key.startswith("backbone.")] + ([] if training else misshapen)
+    if needed:
+        raise UserError(
+            f"{len(set(needed))} tensors, such as {needed[0]}, are missing from the checkpoint or "
+            "have another shape there: choose the model that it was trained as, or set "
+            "default_hooks.fine_tune=None to load what fits"
+        )
+    state.update({key: own[key] for key in reset})
+    return reset
 
 
 @HOOKS.register_module()
 class FineTuneHook(Hook):
     """Fits a checkpoint to the model's classes, and logs which tensors were reset.
 
-    Box and objectness outputs are kept, and so is each class that the checkpoint knows by name.
-    Another model's backbone is refused, and so is testing or resuming with other classes.
+    Outputs that belong to no class are kept, and so is each class that the checkpoint knows by
+    name. Another model's backbone is refused, and so is testing or resuming with other classes.
     """
 
     priority = "HIGHEST"  # before the EMA hook reads the checkpoint
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        training = is_training(runner)
+        training, model, log = is_training(runner), bare_model(runner), runner.logger.warning
         loader = runner.train_dataloader if training else runner.test_dataloader
-        classes = list(loader.dataset.metainfo["classes"])
+        classes = loader.dataset.metainfo["classes"]
         old_classes = list(
             checkpoint.get("meta", {}).get("dataset_meta", {}).get("classes", classes)
         )
+        classes = _in_old_spelling(classes, old_classes)
+        changed, new_classes = classes != old_classes, [c for c in classes if c not in old_classes]
         change = f"The checkpoint has classes {listing(old_classes)}, the data {listing(classes)}"
         if training and is_resuming(runner):
-            if classes != old_classes:
+            if changed:
                 raise UserError(f"{change}: start a new run from its weights")
             return
 
-        model = bare_model(runner)
-        own, state = model.state_dict(), checkpoint.get("state_dict", checkpoint)
-        rows = _class_rows(classes, old_classes)
-        new_classes = [name for row, name in enumerate(classes) if row not in rows]
-        layouts = _class_layouts(model) if classes != old_classes else {}
-        same_rows = list(rows.values()) == list(range(len(old_classes)))
-        if not training and (new_classes or not (layouts or same_rows)):
+        state = checkpoint.get("state_dict", checkpoint)
+        for key in [key for key in state if key.startswith("module.")]:  # as saved from DDP
+            state[key.removeprefix("module.")] = state.pop(key)
+        carried = _carry_classes(state, model, old_classes, classes) if changed else []
+        if changed and not training and (new_classes or not carried):
             raise UserError(f"{change}: set the data set's metainfo.classes to the checkpoint's")
-
-        carried = [
-            name for name in layouts if _has_layout(state.get(name), layouts[name], old_classes)
-        ]
-        for name in carried:
-            state[name] = _carry_rows(state[name], own[name], layouts[name], rows)
-        misshapen = [name for name in own if name in state and state[name].shape != own[name].shape]
-        # Older checkpoints have no BatchNorm counters, which change no output.
-        missing = [name for name in own if name not in state and "num_batches" not in name]
-        reset = misshapen + missing
-        unfit = [name for name in reset if name.startswith("backbone.")]
-        if unfit := unfit or ([] if training else misshapen):
-            raise UserError(
-                f"{len(unfit)} tensors, such as {unfit[0]}, are missing from the checkpoint or "
-                "have another shape there: choose the model that it was trained as, or set "
-                "default_hooks.fine_tune=None to load what fits"
-            )
-        state.update({name: own[name] for name in reset})
-
-        carried = [name for name in carried if name not in reset]
+        if reset := _reset_unfit(state, model, training):
+            log(f"Reset, as the checkpoint has none that fits: {', '.join(reset)}")
         if carried and new_classes:
-            tensors = ", ".join(carried)
-            runner.logger.warning(f"Reset the new classes ({listing(new_classes)}) in: {tensors}")
-        if reset:
-            runner.logger.warning(
-                f"Reset, as the checkpoint has none that fits: {', '.join(reset)}"
-            )
+            log(f"Reset the new classes ({listing(new_classes)}) in: {', '.join(carried)}")
+        if changed and not carried and not reset:
+            log(f"{change}. This head's classes cannot be moved, so they keep their positions")

@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 import traceback
 import uuid
@@ -14,7 +15,7 @@ from mmengine.config import Config
 from mmengine.model import is_model_wrapper
 from mmengine.runner import CheckpointLoader, Runner
 
-from mmunified.errors import UserError
+from mmunified.errors import UserError, naming_failed_download
 from mmunified.host.checkpoints import read_checkpoint
 
 
@@ -33,14 +34,16 @@ def is_training(runner: Runner) -> bool:
     return not isinstance(runner._train_loop, dict | None)
 
 
+_CHATTER = re.compile("will be deprecated|is skipped since|is duplicate|is the alias of")
 _stock_load = CheckpointLoader.load_checkpoint
 
 
 def _load_without_code(filename: str, *arguments: Any, **options: Any) -> dict:
-    is_remote = "://" in filename
-    checkpoint = (
-        _stock_load(filename, *arguments, **options) if is_remote else read_checkpoint(filename)
-    )
+    if "://" not in filename:
+        checkpoint = read_checkpoint(filename)
+    else:
+        with naming_failed_download(filename):
+            checkpoint = _stock_load(filename, *arguments, **options)
     checkpoint.get("meta", {}).pop("config", None)  # Runner.resume would execute it.
     return checkpoint
 
@@ -79,7 +82,7 @@ def quiet_runner(cfg: Config) -> Iterator[Runner]:
         console.setStream(sys.stderr)
         console.setLevel(logging.WARNING)
         console.setFormatter(logging.Formatter())
-        console.addFilter(lambda record: "will be deprecated" not in record.getMessage())
+        console.addFilter(lambda record: not _CHATTER.search(record.getMessage()))
         try:
             yield runner
         finally:

@@ -1,6 +1,6 @@
 """Prediction refinement in mmdet's dense heads and RoI box heads."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from mmdet.models import BBoxHead
@@ -9,7 +9,8 @@ from torch import nn
 
 from mmunified.errors import UserError, check_choice
 from mmunified.implicit.in_turn import InTurn
-from mmunified.implicit.knowledge import ImplicitKnowledge, refinement_settings
+from mmunified.implicit.knowledge import ImplicitKnowledge, checked_settings
+from mmunified.implicit.wrapping import DEFAULTS, wrapped_settings
 
 _PREDICTING = ("_cls", "_reg", "_centerness", "_obj", "_iou")  # how mmdet's names for them end
 
@@ -17,7 +18,7 @@ _PREDICTING = ("_cls", "_reg", "_centerness", "_obj", "_iou")  # how mmdet's nam
 @MODELS.register_module("ImplicitHead")
 def with_refinement(
     wraps: dict,
-    refine: dict | None = None,
+    refine: Mapping | None = DEFAULTS,
     refined_layers: Sequence[str] | None = None,
     **settings: Any,
 ) -> nn.Module:
@@ -29,13 +30,15 @@ def with_refinement(
 
     Args:
         wraps: The config of a dense head or an RoI box head, of which the type is enough.
-        refine: Settings of ``ImplicitKnowledge``; by default, a multiplied vector.
+        refine: Settings of ``ImplicitKnowledge``; by default, a multiplied vector. None is off.
         refined_layers: Names of the head's layers; by default those that predict classes, boxes,
             centerness, objectness and IoU.
         settings: The head's own, such as ``num_classes``, which a config usually inherits.
     """
-    refine = refinement_settings(refine or {})
-    head = MODELS.build({**wraps, **settings})
+    refine = checked_settings("refine", refine)
+    head = MODELS.build(wrapped_settings(wraps, settings))
+    if refine is None:
+        return head
     if not isinstance(head, BBoxHead) and not hasattr(head, "prior_generator"):
         raise UserError(
             f"ImplicitHead wraps a dense head with priors or an RoI box head, and {wraps['type']} "

@@ -1,5 +1,6 @@
 """Implicit knowledge: a learned constant per channel, and the operator that applies it."""
 
+from collections.abc import Mapping
 from inspect import signature
 from typing import Any
 
@@ -10,6 +11,13 @@ from mmunified.errors import UserError, check_choice
 from mmunified.implicit.modelling import MODELLINGS, PRIOR_STD
 
 OPERATORS = ("add", "multiply", "concatenate")
+_RANGES: dict[str, tuple[Any, int, int]] = {
+    "std": (int | float, 0, 10),
+    "density": (int | float, 0, 1),
+    "size": (int, 1, 100_000),
+    "depth": (int, 1, 100),
+    "per_anchor": (bool, 0, 1),
+}
 
 
 class ImplicitKnowledge(nn.Module):
@@ -59,9 +67,20 @@ class ImplicitKnowledge(nn.Module):
         return f"operator={self.operator}"
 
 
-def refinement_settings(refine: dict) -> dict:
-    """``refine`` with its default operator. Predictions have a fixed width."""
-    settings = {"operator": "multiply", **refine}
-    if settings["operator"] == "concatenate":
+def checked_settings(position: str, settings: object) -> dict | None:
+    """A copy of a config's ``align`` or ``refine``, with its default operator. None means off."""
+    if settings is None:
+        return None
+    if not isinstance(settings, Mapping):
+        raise UserError(
+            f"{position}={settings!r}: give None, or set {position}.operator and the like"
+        )
+    for name in _RANGES.keys() & settings.keys():
+        kind, low, high = _RANGES[name]
+        if not isinstance(settings[name], kind) or not low <= settings[name] <= high:
+            wanted = "True or False" if kind is bool else f"a number from {low} to {high}"
+            raise UserError(f"{position}.{name}={settings[name]!r}: give {wanted}")
+    settings = {"operator": "multiply" if position == "refine" else "add", **settings}
+    if position == "refine" and settings["operator"] == "concatenate":  # Its width is fixed.
         raise UserError("Refinement cannot concatenate: use operator='add' or 'multiply'")
     return settings

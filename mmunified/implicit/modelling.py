@@ -1,7 +1,8 @@
 """The ways to model an implicit representation g: learned, and independent of the input.
 
 Each takes no input and returns g, (C,), which starts as N(centre, std²). With ``std=0`` it starts
-at ``centre`` and still receives gradients.
+at ``centre`` and still receives gradients. ``output_axes`` names the parameters that have an axis
+along the C values.
 """
 
 import torch
@@ -12,6 +13,8 @@ PRIOR_STD = 0.02
 
 class Vector(nn.Module):
     """g = z."""
+
+    output_axes = {"prior": 0}
 
     def __init__(self, channels: int, centre: float, std: float) -> None:
         super().__init__()
@@ -45,6 +48,7 @@ class Network(nn.Module):
         hidden = [layer for _ in range(depth - 1) for layer in (_Dense(size, size), nn.SiLU())]
         output = _Dense(size, channels)
         self.layers = nn.Sequential(*hidden, output)
+        self.output_axes = {f"layers.{len(hidden)}.{name}": 0 for name in ("weight", "bias")}
         with torch.no_grad():
             output.bias.add_(centre + std * torch.randn(channels) - self())
 
@@ -54,6 +58,8 @@ class Network(nn.Module):
 
 class Factorisation(nn.Module):
     """g = Zᵀc + b, for ``size`` basis vectors Z (2C by default), coefficients c and a scalar b."""
+
+    output_axes = {"basis": 1}
 
     def __init__(self, channels: int, centre: float, std: float, size: int | None = None) -> None:
         super().__init__()

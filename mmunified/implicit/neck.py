@@ -1,6 +1,6 @@
 """Feature alignment on the outputs of any neck."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,7 +9,8 @@ from mmdet.registry import MODELS
 from torch import Tensor, nn
 
 from mmunified.errors import UserError
-from mmunified.implicit.knowledge import ImplicitKnowledge
+from mmunified.implicit.knowledge import ImplicitKnowledge, checked_settings
+from mmunified.implicit.wrapping import DEFAULTS, wrapped_settings
 
 
 class ProjectedConcatenation(nn.Module):
@@ -38,7 +39,7 @@ class ProjectedConcatenation(nn.Module):
 @MODELS.register_module("ImplicitNeck")
 def with_alignment(
     wraps: dict,
-    align: dict | None = None,
+    align: Mapping | None = DEFAULTS,
     level_channels: Sequence[int] | None = None,
     **settings: Any,
 ) -> nn.Module:
@@ -49,17 +50,16 @@ def with_alignment(
 
     Args:
         wraps: A neck's config, of which the type is enough.
-        align: Settings of ``ImplicitKnowledge``; by default, an added vector.
+        align: Settings of ``ImplicitKnowledge``; by default, an added vector. None is off.
         level_channels: The width of each map; by default read from the neck's settings.
         settings: The neck's own, which a config usually inherits.
     """
-    if not isinstance(wraps, dict):
-        raise UserError("wraps takes one neck's config. In a list of necks, wrap the last one")
-    settings = {**wraps, **settings}
+    settings, align = wrapped_settings(wraps, settings), checked_settings("align", align)
     neck = MODELS.build(settings)
+    if align is None:
+        return neck
     widths = list(level_channels or _level_channels({**settings, **vars(neck)}))
-    align = align or {}
-    kind = ProjectedConcatenation if align.get("operator") == "concatenate" else ImplicitKnowledge
+    kind = ProjectedConcatenation if align["operator"] == "concatenate" else ImplicitKnowledge
     neck.implicit = nn.ModuleList(kind(width, **align) for width in widths)
     neck.level_channels = widths
     neck.register_forward_hook(_align)

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmunified.implicit.knowledge import ImplicitKnowledge, refinement_settings
+from mmunified.implicit.knowledge import ImplicitKnowledge, checked_settings
 
 
 class ImplicitPointwise(nn.Module):
@@ -42,14 +42,12 @@ class ImplicitPointwise(nn.Module):
         self.in_channels, self.num_anchors = in_channels, num_anchors
         self.refined_outputs = list(refined_outputs or range(out_channels // num_anchors))
         self.align = self.refine = None
-        if align is not None:
-            align = dict(align)
+        if align := checked_settings("align", align):
             copies = num_anchors if align.pop("per_anchor", False) else 1
             self.align = ImplicitKnowledge(copies * in_channels, **align)
             if self.align.operator == "concatenate":
                 in_channels *= 2
-        if refine is not None:
-            refine = refinement_settings(refine)
+        if refine := checked_settings("refine", refine):
             copies = num_anchors if refine.pop("per_anchor", True) else 1
             self.refine = ImplicitKnowledge(copies * len(self.refined_outputs), **refine)
         self.conv = nn.Conv2d(in_channels, out_channels, 1)

@@ -53,7 +53,11 @@ def convert(
         FORMAT_KEY: FORMAT_VERSION,
     }
     _write({"meta": meta, "state_dict": imported.state_dict}, out, config_path)
-    fits_shipped = is_shipped and "anchors" not in config.model.bbox_head
+    fits_shipped = (
+        is_shipped
+        and load_config(architecture.name).model.variant == architecture.variant
+        and "anchors" not in config.model.bbox_head
+    )
     return {
         "checkpoint": str(out),
         "config": str(config_path),

@@ -46,6 +46,9 @@ def set_size(cfg: Config, size: int) -> None:
     # One step can stand in several pipelines.
     for step, key in {(id(step), key): (step, key) for step, key in _sizes(cfg)}.values():
         step[key] = scaled(step[key])
+    if size % 32 and cfg.model.type != "YOLOR":  # which pads by itself
+        preprocessor = cfg.model.get("data_preprocessor", {})
+        preprocessor["pad_size_divisor"] = max(32, preprocessor.get("pad_size_divisor", 1))
 
 
 def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:

@@ -19,6 +19,7 @@ from mmunified.errors import UserError
 from mmunified.yolor.variants import VariantSetting
 
 _PLAIN_VIEW = ((1.0, False),)
+_WITH_VARIANT = ("YOLORBackbone", "YOLORNeck")
 
 
 @MODELS.register_module()
@@ -52,7 +53,9 @@ class YOLOR(SingleStageDetector):
         super(SingleStageDetector, self).__init__(data_preprocessor, init_cfg)
         self.train_cfg, self.test_cfg = train_cfg, test_cfg or {}
         backbone, neck = (
-            {"variant": variant, **part} if part["type"] in ("YOLORBackbone", "YOLORNeck") else part
+            {"variant": variant, **part}
+            if part.get("wraps", part)["type"] in _WITH_VARIANT
+            else part
             for part in (backbone, neck)
         )
         self.backbone = MODELS.build(backbone)
@@ -61,6 +64,8 @@ class YOLOR(SingleStageDetector):
         self.bbox_head = MODELS.build(
             {"in_channels": widths, "train_cfg": train_cfg, "test_cfg": test_cfg, **bbox_head}
         )
+        if untyped := [name for name, head in (task_heads or {}).items() if "type" not in head]:
+            raise UserError(f"model.task_heads.{untyped[0]} has no type: check the task's name")
         shared = {"in_channels": widths, "num_classes": self.bbox_head.num_classes}
         self.task_heads: Any = nn.ModuleDict(
             {name: MODELS.build({**shared, **head}) for name, head in (task_heads or {}).items()}

@@ -12,8 +12,10 @@ from mmdet.utils import InstanceList, OptConfigType, OptInstanceList, OptMultiCo
 from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
+from mmunified.engine.class_layout import ClassLayout
 from mmunified.errors import UserError, check_choice
 from mmunified.implicit import ImplicitPointwise
+from mmunified.implicit.knowledge import checked_settings
 from mmunified.ops.boxes import best_after_nms
 from mmunified.yolor.assigners import Targets
 from mmunified.yolor.priors import FIRST_CLASS, OBJECTNESS, Priors, decode, flatten
@@ -21,6 +23,18 @@ from mmunified.yolor.variants import ANCHORS, Anchors
 
 _TEST_CFG = {"score_thr": 0.001, "nms": {"type": "nms", "iou_threshold": 0.65}, "max_per_img": 300}
 _REFINED_OUTPUTS = {"all": None, "size": (2, 3)}
+
+
+def predictor_layouts(predictors: Any, others: int) -> dict[str, ClassLayout]:
+    """The layers in a head's ``predictors`` that give ``others`` outputs and then the classes."""
+    layouts = {}
+    for level, predictor in enumerate(predictors):
+        anchors = predictor.num_anchors
+        layouts[f"predictors.{level}.conv"] = ClassLayout(anchors, others)
+        if predictor.refine is not None and max(predictor.refined_outputs) >= others:
+            copies = len(predictor.refine.value()) // len(predictor.refined_outputs)
+            layouts[f"predictors.{level}.refine"] = ClassLayout(copies, others)
+    return layouts
 
 
 @MODELS.register_module()
@@ -63,7 +77,7 @@ class YOLORHead(BaseDenseHead):
         self.register_buffer("anchors", sizes)
         self.num_anchors = sizes.shape[1]
 
-        refine = None if refine is None else dict(refine)
+        refine = checked_settings("refine", refine)
         outputs = refine.pop("outputs", "all") if refine else "all"
         check_choice("outputs", outputs, _REFINED_OUTPUTS)
         width = self.num_anchors * (FIRST_CLASS + num_classes)
@@ -89,14 +103,9 @@ class YOLORHead(BaseDenseHead):
             bias[:, OBJECTNESS] += math.log(8 / (640 / stride) ** 2)
             bias[:, FIRST_CLASS:] += math.log(0.6 / (self.num_classes - 0.99))
 
-    def class_layout(self) -> dict[str, tuple[int, int]]:
-        """For ``FineTuneHook``: tensors whose rows are (groups, other outputs + K)."""
-        width = self.num_anchors * (FIRST_CLASS + self.num_classes)
-        return {
-            name: (self.num_anchors, FIRST_CLASS)
-            for name, tensor in self.named_parameters()
-            if len(tensor) == width and ".align." not in name
-        }
+    def class_layouts(self) -> dict[str, ClassLayout]:
+        """For ``FineTuneHook``."""
+        return predictor_layouts(self.predictors, FIRST_CLASS)
 
     def _load_from_state_dict(self, state_dict: dict, prefix: str, *args: Any) -> None:
         if self.anchors_are_fixed:

@@ -54,7 +54,9 @@ class YOLORLoss(nn.Module):
         cls = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)  # (M,)
 
         if self.average == "positives":
-            share = 1 / reduce_mean(obj.new_tensor(len(prior))).clamp(min=num_images)
+            count = obj.new_tensor(len(prior))
+            # In validation, ranks compute different numbers of losses and must not wait for others.
+            share = 1 / (reduce_mean(count) if self.training else count).clamp(min=num_images)
             box_weight = obj_weight = cls_weight = share
         else:
             box_weight, obj_weight, cls_weight = self._level_weights(priors, prior, num_images)

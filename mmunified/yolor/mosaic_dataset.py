@@ -96,6 +96,7 @@ class MosaicDataset:
                 "mixed_paths": paths,
                 "gt_bboxes": mosaic.boxes,
                 "gt_bboxes_labels": mosaic.labels,
+                "gt_ignore_flags": np.zeros(len(mosaic.labels), bool),  # Stock heads expect them.
             }
         )
 

@@ -64,7 +64,8 @@ class YOLORScheduleHook(Hook):
         warmup = max(self.warmup_epochs * len(runner.train_dataloader), self.warmup_steps)
         warmup = min(warmup, runner.max_iters / 4)
         warmth = min(1.0, runner.iter / warmup) if warmup else 1.0
-        done = runner.epoch / runner.max_epochs if self.by_epoch else runner.iter / runner.max_iters
+        within = 0 if self.by_epoch else batch_idx / len(runner.train_dataloader)
+        done = (runner.epoch + within) / runner.max_epochs
         ratio = _between(self.final_ratio, 1, (1 + math.cos(math.pi * done)) / 2)
         decay_ratio = self._accumulate(runner, warmth)
         for group in runner.optim_wrapper.optimizer.param_groups:

@@ -14,7 +14,10 @@ from mmdet.structures import SampleList
 from mmdet.utils import OptConfigType
 from torch import Tensor, nn
 
+from mmunified.engine.class_layout import ClassLayout
+from mmunified.errors import UserError
 from mmunified.implicit import ImplicitPointwise
+from mmunified.yolor.head import predictor_layouts
 
 
 def class_counts(labels: Sequence[Tensor], num_classes: int) -> Tensor:
@@ -67,13 +70,9 @@ class ImageLabelHead(_TaskHead):
     ) -> None:
         super().__init__(in_channels, num_classes, num_classes, align, refine, loss_weight)
 
-    def class_layout(self) -> dict[str, tuple[int, int]]:
-        """For ``FineTuneHook``: tensors with one row per class."""
-        return {
-            name: (1, 0)
-            for name, tensor in self.named_parameters()
-            if len(tensor) == self.num_classes and ".align." not in name
-        }
+    def class_layouts(self) -> dict[str, ClassLayout]:
+        """For ``FineTuneHook``."""
+        return predictor_layouts(self.predictors, others=0)
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         """Logits, (N, K)."""
@@ -111,6 +110,7 @@ class EmbeddingHead(_TaskHead):
     ) -> None:
         super().__init__(in_channels, num_classes, width, align, refine, loss_weight)
         self.temperature = temperature
+        self._has_ranked = False
 
     def forward(self, features: Sequence[Tensor]) -> Tensor:
         """Embeddings, (N, width). Pooling commutes with a 1×1 convolution, so it comes first."""
@@ -119,6 +119,11 @@ class EmbeddingHead(_TaskHead):
         return F.normalize(torch.stack(parts).float().sum(0).flatten(1))
 
     def loss(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
+        self._has_ranked |= len(samples) > 2  # An epoch's last batch may be smaller.
+        if self.training and not self._has_ranked:
+            raise UserError(
+                "The embedding learns by ranking a batch: use a batch size of 3 or more"
+            )
         embeddings, counts = self(features), self._counts(samples)
         with torch.autocast(counts.device.type, enabled=False):
             others = ~torch.eye(len(samples), dtype=torch.bool, device=counts.device)

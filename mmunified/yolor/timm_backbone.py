@@ -9,7 +9,7 @@ from mmdet.utils import OptMultiConfig
 from mmengine.model import BaseModule
 from torch import Tensor
 
-from mmunified.errors import UserError
+from mmunified.errors import UserError, naming_failed_download
 
 
 @MODELS.register_module()
@@ -54,7 +54,8 @@ class TimmBackbone(BaseModule):
         import timm
 
         if self.from_hub:
-            pretrained = timm.create_model(self.model_name, pretrained=True, **self.options)
+            with naming_failed_download(self.model_name):
+                pretrained = timm.create_model(self.model_name, pretrained=True, **self.options)
             self.model.load_state_dict(pretrained.state_dict())
         elif self.init_cfg:
             super().init_weights()

@@ -249,3 +249,10 @@ def test_mim_trains_the_custom_config(shapes, tmp_path):
     assert state["bbox_head.implicit.rtm_cls.2.model.prior"].shape == (3,)
     (log,) = tmp_path.glob("*/vis_data/scalars.json")
     assert any("bbox_mAP" in key for key in json.loads(log.read_text().splitlines()[-1]))
+
+
+def test_none_leaves_the_stock_part():
+    neck = MODELS.build(dict(type="ImplicitNeck", wraps=FPN, align=None))
+    head = MODELS.build(dict(type="ImplicitHead", wraps=RETINA, refine=None))
+    assert neck.state_dict().keys() == MODELS.build(FPN).state_dict().keys()
+    assert head.state_dict().keys() == MODELS.build(RETINA).state_dict().keys()

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -162,9 +163,30 @@ def test_epochs_stretch_a_stock_schedule():
         (["yolor-tiny", "--weights", "absent.pth"], "absent.pth"),
         (["yolor-tiny", "--cfg-options", "lr"], "KEY=VALUE"),
         (["yolor-tiny", "--cfg-options", "model.bbox_head.align.operator=divide"], "'divide'"),
+        (["yolor-tiny", "--cfg-options", "model.bbox_head.align=add"], "align.operator"),
+        (["yolor-tiny", "--cfg-options", "model.bbox_head.refine.std=abc"], "refine.std='abc'"),
+        (["yolor-tiny", "--cfg-options", "model.task_heads.label.width=3"], "task_heads.label"),
         (["yolor-tiny", "--cfg-options", "model.bbox_head.depth=3"], "depth"),
         (["yolor-tiny", "--cfg-options", "model.neck.type=Absent"], "Absent"),
     ],
 )
 def test_mistakes_are_named(words, message, shapes, tmp_path):
     assert message in refusal("train", "--data", shapes, "--out", tmp_path, *words)
+
+
+@pytest.mark.parametrize(
+    "model, fetcher",
+    [
+        ("yolor-resnet18", "timm.models._builder.load_pretrained"),
+        ("rtmdet-tiny-implicit", "mmengine.runner.checkpoint.load_url"),
+    ],
+)
+def test_a_failed_download_names_the_remedy(model, fetcher, shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(fetcher, Mock(side_effect=OSError("no network")))
+    message = refusal("train", model, "--data", shapes, "--out", tmp_path)
+    assert "no network" in message and "--scratch" in message
+
+
+def test_a_stock_model_trains_at_any_size(shapes, tmp_path):
+    command = ["train", "rtmdet-tiny-implicit", "--data", shapes, "--out", tmp_path, "--scratch"]
+    assert result(*command, "--size", 70, "--epochs", 1)["validation"]["images"] == 16

@@ -149,3 +149,9 @@ def test_fitted_anchors_recover_the_clusters():
     fitted = fit_anchors(sizes, 3, 2)
     torch.testing.assert_close(fitted.flatten(0, 1), wanted, rtol=0.03, atol=0)
     assert coverage(sizes, fitted, 4) == 1 > coverage(sizes, torch.tensor(ANCHORS[3]), 4)
+
+
+def test_a_wrapped_neck_keeps_the_variant():
+    neck = dict(type="ImplicitNeck", wraps=dict(type="YOLORNeck"))
+    counts = [sum(p.numel() for p in m.parameters()) for m in (build(TINY, neck=neck), build(TINY))]
+    assert counts[0] - counts[1] == 64 + 128 + 192

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from mmunified.errors import UserError
 from mmunified.yolor import EmbeddingHead, EmbeddingMetric, ImageLabelHead, ImageLabelMetric
 from mmunified.yolor.task_heads import content_similarity
 from models import build, sample
@@ -52,7 +53,11 @@ def test_embedding_loss():
 
 def test_a_lone_image_has_nothing_to_rank():
     features, samples = batch()
-    loss = EmbeddingHead([4, 8], 3).loss([x[:1] for x in features], samples[:1])["loss_embedding"]
+    head, lone = EmbeddingHead([4, 8], 3), ([x[:1] for x in features], samples[:1])
+    with pytest.raises(UserError, match="3 or more"):
+        head.loss(*lone)
+    head.loss(features, samples)
+    loss = head.loss(*lone)["loss_embedding"]  # as an epoch's last batch
     assert loss == 0 and loss.requires_grad
 
 
