@@ -18,6 +18,7 @@ import sys
 import time
 from pathlib import Path
 
+import matplotlib
 import torch
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
@@ -144,6 +145,11 @@ def main() -> None:
     parser.add_argument("--pretrained-minutes", type=float, default=15)
     arguments = parser.parse_args()
     index = write_yolo_layout(read_data(arguments.data), arguments.out / "data")
+
+    # The peer would otherwise spend time trying to download a font for its plots.
+    (arguments.out / "Ultralytics").mkdir()
+    font = Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf")
+    (arguments.out / "Ultralytics/Arial.ttf").symlink_to(font)
 
     lines = [
         f"{platform.machine()}, {os.cpu_count()} cores, PyTorch {torch.__version__}\n",

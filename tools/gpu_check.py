@@ -24,6 +24,7 @@ PYTHON = ENVIRONMENT / "bin" / "python"
 PACKAGES = [
     *("mmdet==3.3.0", "mmcv-lite==2.1.0", "mmengine<0.11", "setuptools>=77,<81", "hotcoco"),
     *("addict", "yapf", "platformdirs", "termcolor", "terminaltables", "pycocotools", "shapely"),
+    *("rich", "markdown-it-py", "mdurl", "pygments", "six"),
 ]
 STAGE_SECONDS = 540
 

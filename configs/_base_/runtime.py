@@ -6,6 +6,7 @@ default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="BestAndLastCheckpointHook"),
     fine_tune=dict(type="FineTuneHook"),
+    sanity=dict(type="SanityHook"),
     curves=dict(type="CurvesHook"),
     visualization=dict(type="DetVisualizationHook"),
 )

@@ -6,4 +6,4 @@ model = dict(
         type="TimmBackbone", model_name="resnet18.a1_in1k", init_cfg=dict(type="Pretrained")
     )
 )
-optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.1))))
+optim_wrapper = dict(paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=0.25))))

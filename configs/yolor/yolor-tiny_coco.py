@@ -18,7 +18,8 @@ val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
 train_cfg = dict(max_epochs=60, val_interval=5)
-min_steps = 1500  # With your own data, a smaller set gets more epochs.
+# Unless max_epochs is changed, a very small set of your own gets more epochs.
+default_length = dict(epochs=60, min_steps=1500)
 optim_wrapper = dict(optimizer=dict(_delete_=True, type="MuonAdamW", lr=0.012, weight_decay=0.05))
 default_hooks = dict(
     schedule=dict(

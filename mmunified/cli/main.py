@@ -62,5 +62,8 @@ def _parse_overrides(pairs: list[str]) -> dict[str, Any]:
     if malformed := [pair for pair in pairs if "=" not in pair]:
         raise UserError(f"--cfg-options takes KEY=VALUE, not {malformed[0]!r}")
     parsed = Namespace()
-    DictAction([], "options")(None, parsed, pairs)
+    try:
+        DictAction([], "options")(None, parsed, pairs)
+    except AssertionError as error:
+        raise UserError(f"--cfg-options: {error}") from error
     return parsed.options

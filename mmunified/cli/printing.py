@@ -26,6 +26,9 @@ def check(result: dict) -> str:
 
 def test(result: dict) -> str:
     summary = f"{result['images']} images of split {result['split']}: {headline(result['metrics'])}"
+    for fate, count in result["trained_on"].items():
+        if count:
+            summary += f"\n{count} images that it was trained on were {fate.replace('_', ' ')}"
     return f"{class_table(result['per_class'])}\n{summary}" if result["per_class"] else summary
 
 

@@ -94,5 +94,12 @@ def _sample(
     packed = pickle.dumps(masks) if any(mask is not None for mask in masks) else None
     instances = np.array(rows, INSTANCE)
     return Sample(
-        entry.image, image.width, image.height, instances, packed, entry.image_id, content
+        entry.image,
+        image.width,
+        image.height,
+        instances,
+        packed,
+        entry.image_id,
+        content,
+        image.checksum,
     )

@@ -52,6 +52,7 @@ class FolderDataset(BaseDetDataset):
         data = self._read()
         samples = data.split(self.split)
         self._describe(data)
+        self.fingerprints = [sample.fingerprint for sample in samples]
         if self.split in ("train", "trainval", "all") and not self.test_mode:
             print_log(data.report(), logger="current")
             self._refuse_unlearnable(data)

@@ -36,7 +36,7 @@ class ImageFacts(NamedTuple):
     width: int
     height: int
     orientation: int
-    checksum: tuple[int, int]
+    checksum: int
 
 
 def find_images(folder: Path | str) -> list[Path]:
@@ -84,6 +84,8 @@ def inspect_image(path: Path) -> ImageFacts:
     try:
         with path.open("rb") as file:
             length = file.seek(0, os.SEEK_END)
+            file.seek(length // 2)
+            middle = file.read(4096)  # Uncompressed images often share their length and their end.
             file.seek(max(0, length - 1024))
             tail = file.read()
         size, orientation = None, 1
@@ -102,7 +104,9 @@ def inspect_image(path: Path) -> ImageFacts:
     except PILLOW_ERRORS as error:
         raise UserError(f"Cannot read {path}: {error}.") from error
     width, height = size or read_image(path).shape[1::-1]
-    return ImageFacts(width, height, orientation, (length, zlib.crc32(tail)))
+    return ImageFacts(
+        width, height, orientation, (length % 2**31 << 32) + zlib.crc32(middle + tail)
+    )
 
 
 def _open_header(path: Path | str) -> Image.Image | None:

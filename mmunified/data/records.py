@@ -55,7 +55,7 @@ class Sample:
 
     `instances` is an `INSTANCE` array and `masks` a pickled list, because a million boxes as
     Python objects take gigabytes, which loader workers would copy. Samples with equal `content`
-    are copies of one file.
+    are copies of one file; `fingerprint` is a cheaper key that also holds in another folder.
     """
 
     path: Path
@@ -65,6 +65,7 @@ class Sample:
     masks: bytes | None
     image_id: int | None
     content: object
+    fingerprint: int
 
     def instance_dicts(self) -> list[dict[str, Any]]:
         """The boxes as mmdet's `instances`. A label of -1 marks a class that was not asked for."""

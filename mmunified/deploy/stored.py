@@ -9,7 +9,7 @@ from mmengine.model import revert_sync_batchnorm
 from mmengine.registry import DefaultScope
 from torch import Tensor, nn
 
-from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION
+from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION, trained_on
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.safe_config import parse_config
@@ -17,12 +17,13 @@ from mmunified.host.safe_config import parse_config
 
 @dataclass(frozen=True)
 class StoredModel:
-    """What a checkpoint says of itself. Reading one runs no code from it."""
+    """What testing and predicting need of a checkpoint. Reading one runs no code from it."""
 
     path: Path
     cfg: Config
     classes: tuple[str, ...]
     state_dict: dict[str, Tensor]
+    trained_on: set[int]
 
     @classmethod
     def read(cls, path: str | Path) -> "StoredModel":
@@ -36,7 +37,10 @@ class StoredModel:
                 f"{path} does not hold its config and class names. For an official YOLOR file, "
                 "run `mmunified convert` first"
             )
-        return cls(Path(path), parse_config(meta["cfg"]), tuple(classes), checkpoint["state_dict"])
+        cfg = parse_config(meta["cfg"], only=("model", "test_dataloader", "test_evaluator"))
+        return cls(
+            Path(path), cfg, tuple(classes), checkpoint["state_dict"], trained_on(checkpoint)
+        )
 
     def build(self) -> nn.Module:
         """The model with its weights, on the CPU, in evaluation mode."""

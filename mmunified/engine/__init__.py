@@ -8,6 +8,7 @@ from mmunified.engine.fine_tune import FineTuneHook
 from mmunified.engine.muon import MuonAdamW
 from mmunified.engine.optimizer import GroupedOptimWrapperConstructor
 from mmunified.engine.progress import ProgressBarHook
+from mmunified.engine.sanity import SanityHook
 from mmunified.host.precision import MixedPrecisionOptimWrapper
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "ProgressBarHook",
     "RampedEMA",
     "RampedEMAHook",
+    "SanityHook",
 ]

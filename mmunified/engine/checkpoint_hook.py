@@ -4,15 +4,33 @@ import math
 import os
 import time
 from pathlib import Path
+from typing import Any
 
+import torch
 from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
+
+from mmunified.errors import UserError, check_choice
+from mmunified.host.runner import is_resuming, is_training
 
 FORMAT_KEY = "mmunified_format"
 FORMAT_VERSION = 1
+TRAINED_ON_KEY = "mmunified_images"
 RUN_FILES = ("best.pth", "last.pth", "last_checkpoint", "curves.png")
+
+
+def trained_on(checkpoint: dict) -> set[int]:
+    """The fingerprints of a checkpoint's training images, if it has them."""
+    return set(checkpoint.get("meta", {}).get(TRAINED_ON_KEY, torch.zeros(0)).tolist())
+
+
+def _fingerprints(runner: Runner) -> list[int]:
+    dataset = runner.train_dataloader.dataset
+    while hasattr(dataset, "dataset"):
+        dataset = dataset.dataset
+    return getattr(dataset, "fingerprints", [])
 
 
 @HOOKS.register_module()
@@ -23,7 +41,8 @@ class BestAndLastCheckpointHook(Hook):
 
     Args:
         metric: The validation result that ``best.pth`` maximises.
-        seconds: ``last.pth`` is written between epochs, at most this often, and at the end.
+        seconds: ``last.pth`` is written this often, at the next epoch (or step, in a loop
+            that counts steps), and also with ``best.pth`` and at the end.
     """
 
     priority = "VERY_LOW"  # after the EMA hook has put the weights in place
@@ -46,24 +65,39 @@ class BestAndLastCheckpointHook(Hook):
                 path.rename(folder / path.name)
             runner.logger.warning(f"Moved an earlier run's results to {folder}")
 
-    def before_train_epoch(self, runner: Runner) -> None:
-        if time.monotonic() - self._saved_at > self.seconds:
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        resumable = batch_idx == 0 or not isinstance(runner.train_loop, EpochBasedTrainLoop)
+        if resumable and time.monotonic() - self._saved_at > self.seconds:
             self._save_last(runner)
 
     def after_train(self, runner: Runner) -> None:
         self._save_last(runner)
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        score = (metrics or {})[self.metric]
+        metrics = metrics or {}
+        check_choice("default_hooks.checkpoint.metric", self.metric, metrics)
+        score = metrics[self.metric]
         if score >= runner.message_hub.get_info("best_score", -math.inf):
             runner.message_hub.update_info_dict({"best_score": score, "best_epoch": runner.epoch})
             self._save(runner, "best.pth", resumable=False)
+            self._save_last(runner)  # It holds the score to beat.
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         checkpoint["meta"][FORMAT_KEY] = FORMAT_VERSION
+        checkpoint["meta"][TRAINED_ON_KEY] = torch.tensor(_fingerprints(runner), dtype=torch.long)
         if "optimizer" not in checkpoint:
             checkpoint.pop("ema_state_dict", None)
             checkpoint.pop("message_hub")
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        if is_training(runner) and is_resuming(runner):
+            before, now = trained_on(checkpoint), set(_fingerprints(runner))
+            # A few images may have been mended or removed.
+            if before and now and len(before & now) < 0.9 * len(before | now):
+                raise UserError(
+                    f"Only {len(before & now)} of the {len(now)} training images are among this "
+                    f"run's {len(before)}: give its own data, or start a new run from its weights"
+                )
 
     @master_only
     def _save_last(self, runner: Runner) -> None:

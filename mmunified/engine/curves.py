@@ -13,7 +13,6 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
 from mmunified.engine.coco_metric import headline_name
-from mmunified.errors import UserError
 
 History = dict[str, list[tuple[int, float]]]  # "train/NAME" or "val/NAME": (epoch, value)
 
@@ -45,8 +44,7 @@ def plot_curves(history: History, path: Path) -> None:
 class CurvesHook(Hook):
     """Records each epoch's losses and metrics, and draws ``curves.png`` when the run ends.
 
-    The history is stored in checkpoints, so a resumed run's curves are whole. A loss that is not
-    finite stops the run before it reaches a checkpoint.
+    The history is stored in checkpoints, so a resumed run's curves are whole.
     """
 
     def before_train_epoch(self, runner: Runner) -> None:
@@ -55,13 +53,6 @@ class CurvesHook(Hook):
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        if not outputs["loss"].isfinite():
-            samples = data_batch["data_samples"]
-            paths = {p for s in samples for p in s.get("mixed_paths", [s.get("img_path", "")])}
-            raise UserError(
-                f"The loss is not finite at step {runner.iter + 1}. Lower the learning rate, or "
-                f"check the batch's images: {', '.join(sorted(paths))}"
-            )
         for name, value in outputs.items():
             self._losses[name].append(float(value.detach()))
 

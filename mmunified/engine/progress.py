@@ -20,6 +20,8 @@ class ProgressBarHook(Hook):
         self._bar = tqdm(desc=name, total=total, initial=done, unit="step", disable=None)
 
     def before_train(self, runner: Runner) -> None:
+        plan = f"Training for {runner.max_epochs} epochs of {len(runner.train_dataloader)} steps"
+        tqdm.write(plan, sys.stderr)
         self._open("train", runner.max_iters, runner.iter)
 
     def after_train_iter(

@@ -29,6 +29,10 @@ def is_resuming(runner: Runner) -> bool:
     return runner._resume
 
 
+def has_loaded_weights(runner: Runner) -> bool:
+    return runner._has_loaded
+
+
 def is_training(runner: Runner) -> bool:
     """Whether the runner was asked to train. Asking for ``train_loop`` would build one."""
     return not isinstance(runner._train_loop, dict | None)
@@ -50,13 +54,16 @@ def _load_without_code(filename: str, *arguments: Any, **options: Any) -> dict:
 
 @contextmanager
 def _naming_bad_settings() -> Iterator[None]:
-    """An unknown type or argument in a config fails in the registry's own frame."""
+    """A mistake in a config surfaces while a component or a loader is being built."""
     try:
         yield
-    except (KeyError, TypeError) as error:
-        if traceback.extract_tb(error.__traceback__)[-1].name != "build_from_cfg":
+    except UserError:
+        raise
+    except (AssertionError, KeyError, TypeError, ValueError) as error:
+        frames = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
+        if frames.isdisjoint({"build_from_cfg", "build_dataloader", "build_optim_wrapper"}):
             raise
-        cause = str(error.args[0]).partition(". Please check")[0]
+        cause = " ".join(map(str, error.args)).partition(". Please check")[0]
         raise UserError(f"Correct the config or --cfg-options: {cause}") from error
 
 
@@ -64,8 +71,8 @@ def _naming_bad_settings() -> Iterator[None]:
 def quiet_runner(cfg: Config) -> Iterator[Runner]:
     """The stock runner, for use inside another program.
 
-    Its full log goes to its file, and only warnings go to standard error. It shares no state with
-    earlier runners, and local checkpoints are read without running code from them.
+    Its full log goes to its file, and only warnings go to standard error. It writes no config,
+    shares no state with earlier runners, and reads local checkpoints without running their code.
     """
     cfg = cfg.copy()
     # Loggers, message hubs and visualisers are global by name.
@@ -76,7 +83,7 @@ def quiet_runner(cfg: Config) -> Iterator[Runner]:
         _naming_bad_settings(),
         patch.object(CheckpointLoader, "load_checkpoint", _load_without_code),
     ):
-        with redirect_stdout(io.StringIO()):
+        with redirect_stdout(io.StringIO()), patch.object(Runner, "dump_config"):
             runner = Runner.from_cfg(cfg)
         console, *files = runner.logger.handlers
         console.setStream(sys.stderr)

@@ -4,7 +4,7 @@ import ast
 import keyword
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import mmcv.ops
@@ -44,8 +44,11 @@ _FILE_KEY_ENDINGS = ("_file", "_ann")
 _EXECUTABLE_SUFFIXES = (".pkl", ".pickle", ".npy", ".np", ".yaml", ".yml")
 
 
-def parse_config(text: str) -> Config:
-    """Read `Config.pretty_text` or `config_text` without running it. Drops `custom_imports`."""
+def parse_config(text: str, only: Collection[str] | None = None) -> Config:
+    """Read `Config.pretty_text` or `config_text` without running it.
+
+    Drops `custom_imports` and, with `only`, every other top-level setting that it does not name.
+    """
     try:
         settings = dict(_assignment(statement) for statement in ast.parse(text).body)
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError) as error:
@@ -54,6 +57,7 @@ def parse_config(text: str) -> Config:
             "it as a config file with mmdet's own tools."
         ) from error
     imports = settings.pop("custom_imports", None)
+    settings = {name: value for name, value in settings.items() if only is None or name in only}
     try:
         check_types(settings)
     except UserError as error:

@@ -19,17 +19,24 @@ def evaluate(
     batch_size: int | None = None,
     cfg_options: dict | None = None,
 ) -> dict:
-    """The ``metrics``, overall and ``per_class``, on a split: by default test, else val."""
+    """The ``metrics``, overall and ``per_class``, on a split: by default test, else val.
+
+    Data with no splits is tested on the images that the checkpoint was not trained on.
+    """
     stored = StoredModel.read(checkpoint)
     cfg = _test_config(stored)
     # Data without a validation split is split again as it was for training.
     seed = next((p["split_seed"] for p in components(stored.cfg) if "split_seed" in p), 0)
     labelled = use_data(cfg, data, stored.classes, seed)
     dataset = cfg.test_dataloader.dataset
-    trained_on = {part.get("source") for part in components(stored.cfg.get("train_dataloader"))}
-    if dataset.split == "val" and labelled.held_out_seed is not None:
-        dataset.split = "val" if str(labelled.source) in trained_on else "all"
-    dataset.split = split or dataset.split
+    has_no_splits = dataset.split == "val" and labelled.held_out_seed is not None
+    dataset.split = split or ("all" if has_no_splits else dataset.split)
+    samples = labelled.split(dataset.split)
+    unseen = [i for i, sample in enumerate(samples) if sample.fingerprint not in stored.trained_on]
+    seen = len(samples) - len(unseen)
+    leave_out = has_no_splits and not split and unseen
+    if leave_out:
+        dataset.indices = unseen
     if batch_size:
         cfg.test_dataloader.batch_size = batch_size
     merge_options(cfg, cfg_options)
@@ -40,6 +47,7 @@ def evaluate(
     return {
         "split": dataset.split,
         "images": len(runner.test_dataloader.dataset),
+        "trained_on": {"left_out": seen if leave_out else 0, "scored": 0 if leave_out else seen},
         "metrics": {name: float(value) for name, value in metrics.items()},
         "per_class": per_class[0],
     }
@@ -55,6 +63,7 @@ def _test_config(stored: StoredModel) -> Config:
         "test_cfg": {"type": "TestLoop"},
         "test_dataloader": {
             "batch_size": loader.get("batch_size", 1),
+            "num_workers": 4,
             "sampler": {"type": "DefaultSampler", "shuffle": False},
             "dataset": {"pipeline": get_test_pipeline_cfg(stored.cfg)},
         },

@@ -9,7 +9,7 @@ from mmengine.config import Config
 
 from mmunified.data import LabelledData, read_data
 from mmunified.errors import UserError
-from mmunified.workflows.settings import as_list, components, set_epochs, set_workers
+from mmunified.workflows.settings import as_list, components, limit_workers, set_epochs
 
 DATA_VARIABLE = "MMUNIFIED_DATA"
 
@@ -43,13 +43,14 @@ def use_data(
         for part in components(settings):
             if "num_classes" in part and name not in ("backbone", "rpn_head"):
                 part["num_classes"] = len(data.classes)
-    set_workers(cfg)
+    limit_workers(cfg)
     if cfg.get("train_dataloader"):
         if cfg.model.get("bbox_head", {}).get("type") == "YOLORHead":
             cfg.default_hooks.setdefault("anchors", {"type": "AnchorFitHook"})
-        if "train" in data.splits and "min_steps" in cfg:
+        default = cfg.pop("default_length", None)
+        if "train" in data.splits and default and default.epochs == cfg.train_cfg.get("max_epochs"):
             steps = steps_per_epoch(cfg, data)
-            set_epochs(cfg, max(cfg.train_cfg.max_epochs, math.ceil(cfg.min_steps / steps)), steps)
+            set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
     return data
 
 

@@ -2,18 +2,27 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator, Mapping
+from inspect import signature
 from typing import Any
 
 import numpy as np
 import torch
 from mmdet.registry import TRANSFORMS
 from mmengine.config import Config
+from mmengine.runner import Runner
 
 from mmunified.errors import UserError
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 VALIDATIONS = 10  # in a run
+# Top-level settings that MMEngine's runner reads, whether or not a config has them.
+_RUNNER_KEYS = {
+    *signature(Runner).parameters,
+    *("compile", "sync_bn", "find_unused_parameters", "model_wrapper_cfg"),
+    *("activation_checkpointing", "efficient_conv_bn_eval"),
+}
 _SIZE_KEYS = {"size", "scale", "scales", "img_scale", "crop_size", "border"}
 
 
@@ -86,13 +95,13 @@ def set_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:
             hook["switch_epoch"] = round(hook["switch_epoch"] * ratio)
 
 
-def set_workers(cfg: Config) -> None:
-    """Loader processes for this machine. Without a GPU they take cores from the network."""
-    cores = os.cpu_count() or 1
-    workers = min(8, cores - 1 if torch.cuda.is_available() else cores // 8)
-    for name in LOADERS:
-        if cfg.get(name):
-            cfg[name].update(num_workers=workers, persistent_workers=workers > 0)
+def limit_workers(cfg: Config) -> None:
+    """No more loader processes than suit this machine: without a GPU they slow the network."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    most = cores - 1 if torch.cuda.is_available() else cores // 8
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        workers = min(most, loader.get("num_workers", most))
+        loader.update(num_workers=workers, persistent_workers=workers > 0)
 
 
 def drop_pretrained(cfg: Config) -> None:
@@ -115,7 +124,13 @@ def unfreeze(cfg: Config) -> None:
 
 def merge_options(cfg: Config, options: dict | None) -> None:
     """Applies mmdet's ``--cfg-options``."""
+    for key in options or {}:
+        if key.partition(".")[0] not in {*cfg, *_RUNNER_KEYS}:
+            raise UserError(f"--cfg-options {key}: the config has no {key.partition('.')[0]}")
     try:
         cfg.merge_from_dict(options or {})
     except (KeyError, TypeError, IndexError) as error:
         raise UserError(f"--cfg-options does not fit the config: {error}") from error
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        if not loader.get("num_workers"):
+            loader["persistent_workers"] = False

@@ -1,30 +1,24 @@
 """`mmunified train`: builds a config for a user's data, and hands it to MMEngine's runner."""
 
-import os
 import sys
 import time
 from pathlib import Path
-from unittest.mock import patch
 
 from mmengine.config import Config
 
-from mmunified.data import LabelledData, read_data
+from mmunified.data import read_data
 from mmunified.data.images import read_image
 from mmunified.deploy import load
-from mmunified.deploy.stored import StoredModel
-from mmunified.engine import BestAndLastCheckpointHook, ProgressBarHook
+from mmunified.engine import ProgressBarHook
 from mmunified.engine.checkpoint_hook import RUN_FILES
 from mmunified.errors import UserError
-from mmunified.host.configs import config_root
 from mmunified.host.runner import quiet_runner
-from mmunified.host.safe_config import config_text
-from mmunified.workflows import settings
+from mmunified.workflows import run_config, settings
 from mmunified.workflows.drawing import contact_sheet, fit_to_cell, write_image
 from mmunified.workflows.evaluate import evaluate
-from mmunified.workflows.own_data import DATA_VARIABLE, steps_per_epoch, use_data
+from mmunified.workflows.own_data import steps_per_epoch
 from mmunified.workflows.pacing import epochs_within
 from mmunified.workflows.predict import draw_detections
-from mmunified.workflows.zoo import load_config
 
 _PICTURED_IMAGES = 8
 
@@ -45,26 +39,32 @@ def train(
 ) -> dict:
     """Trains, and returns the best checkpoint's path and its validation results.
 
-    With ``resume``, a run that ``out`` holds goes on with the settings it was started with.
+    With ``resume``, a run that ``out`` holds goes on with the settings in its config.py.
     """
     start = time.monotonic()
     out = Path(out).absolute()
-    if resume and (out / "last.pth").exists():
-        cfg = _resumed_config(out, data)
-        _say(f"Resuming {out / 'last.pth'} with the settings it was started with")
+    resuming = resume and (out / "last.pth").exists()
+    if resuming:
+        cfg = run_config.stored_config(out / "config.py", model, data)
+        _say(f"Resuming {out / 'last.pth'} with the settings in {out / 'config.py'}")
     else:
-        if not resume and any((out / name).exists() for name in RUN_FILES):
+        if resume:
+            _say(f"{out} has no last.pth to resume: starting anew, with this command's options")
+        elif any((out / name).exists() for name in RUN_FILES):
             raise UserError(f"{out} holds an earlier run: add --resume, or choose another --out")
-        cfg, labelled = _new_config(model, data, size, weights, scratch, batch_size, seed)
+        if run_config.is_foreign(out / "config.py"):
+            raise UserError(f"{out / 'config.py'} would be overwritten: choose another --out")
+        cfg, labelled = run_config.new_config(model, data, size, weights, scratch, batch_size, seed)
         _say(labelled.report())
         if epochs:
             settings.set_epochs(cfg, epochs, steps_per_epoch(cfg, labelled))
         settings.merge_options(cfg, cfg_options)
+        if not cfg.get("val_cfg"):
+            raise UserError("best.pth is chosen by validation, so val_cfg cannot be None")
         if minutes:
             epochs = epochs_within(cfg, start + 60 * minutes)
             settings.set_epochs(cfg, epochs, steps_per_epoch(cfg, labelled))
-            _say(f"{epochs} epochs fit in {minutes:g} minutes")
-    best_epoch = _run(cfg, out)
+    planned, best_epoch = _run(cfg, out, resuming)
 
     best = out / "best.pth"
     _draw_samples(best, cfg, out / "samples.jpg")
@@ -73,7 +73,7 @@ def train(
         "config": str(out / "config.py"),
         "curves": str(out / "curves.png"),
         "samples": str(out / "samples.jpg"),
-        "epochs": cfg.train_cfg.max_epochs,
+        "epochs": planned,
         "best_epoch": best_epoch,
         "validation": evaluate(best, data, cfg.val_dataloader.dataset.split),
         "seconds": time.monotonic() - start,
@@ -84,72 +84,17 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr)
 
 
-def _new_config(
-    model: str | Path,
-    data: str | Path,
-    size: int | None,
-    weights: str | Path | None,
-    scratch: bool,
-    batch_size: int | None,
-    seed: int,
-) -> tuple[Config, LabelledData]:
-    with patch.dict(os.environ, {DATA_VARIABLE: str(data)}):  # for a *_custom.py config
-        cfg = load_config(model)
-    cfg.custom_imports = {
-        "imports": sorted(
-            {"mmunified", *settings.as_list(cfg.get("custom_imports", {}).get("imports"))}
-        )
-    }
-    hooks = cfg.get("default_hooks", {})
-    if hooks.get("checkpoint", {}).get("type") != BestAndLastCheckpointHook.__name__:
-        cfg.default_hooks = {
-            **hooks,
-            **load_config(config_root() / "_base_/runtime.py").default_hooks,
-        }
-    cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
-    if batch_size:
-        cfg.train_dataloader.batch_size = batch_size
-    if size:
-        settings.set_size(cfg, size)
-    if scratch or weights:
-        settings.drop_pretrained(cfg)
-    if scratch:
-        settings.unfreeze(cfg)
-    if weights:
-        cfg.load_from = str(Path(weights).absolute())
-    labelled = use_data(cfg, data)
-    labelled.split("train")  # raises if there is none
-    return cfg, labelled
-
-
-def _resumed_config(out: Path, data: str | Path) -> Config:
-    cfg = Config(StoredModel.read(out / "last.pth").cfg.to_dict(), format_python_code=False)
-    cfg.custom_imports = {"imports": ["mmunified"]}
-    for part in settings.components(cfg):
-        if part.get("type") == "FolderDataset":  # The data may have moved.
-            part["source"] = str(read_data(data).source)
-    settings.drop_pretrained(cfg)
-    settings.set_workers(cfg)
-    cfg.update(resume=True, load_from=str(out / "last.pth"))
-    return cfg
-
-
-def _run(cfg: Config, out: Path) -> int:
-    """Trains, and returns the best epoch."""
-    cfg.pop("work_dir", None)  # so that `mim train` on config.py does not write here
-    path = out / "config.py"
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        text = path.read_text("utf-8") if cfg.get("resume") and path.exists() else config_text(cfg)
-        path.write_text(text, "utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out") from error
-    run = Config({**cfg, "work_dir": str(out)}, filename=path, format_python_code=False)
+def _run(cfg: Config, out: Path, resuming: bool) -> tuple[int, int]:
+    """Trains, and returns the number of epochs and the best one."""
+    run_config.write_config(cfg, out / "config.py")
+    run = Config({**cfg.to_dict(), "work_dir": str(out)}, format_python_code=False)
+    if resuming:
+        settings.drop_pretrained(run)
+        run.update(resume=True, load_from=str(out / "last.pth"))
     with quiet_runner(run) as runner:
-        path.write_text(text, "utf-8")  # The runner has replaced it with its own dump.
         runner.register_hook(ProgressBarHook())
         runner.train()
-    return runner.message_hub.get_info("best_epoch")
+    return runner.max_epochs, runner.message_hub.get_info("best_epoch")
 
 
 def _draw_samples(checkpoint: Path, cfg: Config, path: Path) -> None:

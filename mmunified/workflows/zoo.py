@@ -34,5 +34,7 @@ def load_config(model: str | Path) -> Config:
         )
     try:
         return Config.fromfile(path, format_python_code=False)
-    except (SyntaxError, FileNotFoundError, KeyError) as error:
-        raise UserError(f"Cannot read the config {path}: {error}") from error
+    except UserError:
+        raise
+    except Exception as error:  # A config is a program, and can fail in any way.
+        raise UserError(f"Cannot read the config {path}: {error!r}") from error

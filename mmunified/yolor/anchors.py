@@ -9,7 +9,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from torch import Tensor
 
-from mmunified.host.runner import bare_model
+from mmunified.host.runner import bare_model, has_loaded_weights
 from mmunified.yolor.assigners import shape_mismatch
 
 
@@ -38,18 +38,22 @@ class AnchorFitHook(Hook):
     """Before step 1, refits a ``YOLORHead``'s anchors if they cover too few training boxes.
 
     The boxes are drawn through the training pipeline, so they have the sizes that the loss sees.
-    The anchors are part of the model's state, and so of every checkpoint.
+    The anchors are part of the model's state, and so of every checkpoint. Loaded box outputs were
+    trained for their anchors, which are therefore kept down to ``min_loaded_coverage``.
     """
 
-    def __init__(self, min_coverage: float = 0.98, samples: int = 256) -> None:
-        self.min_coverage, self.samples = min_coverage, samples
+    def __init__(
+        self, min_coverage: float = 0.98, min_loaded_coverage: float = 0.8, samples: int = 256
+    ) -> None:
+        self.min_coverage, self.min_loaded_coverage = min_coverage, min_loaded_coverage
+        self.samples = samples
 
     def before_train(self, runner: Runner) -> None:
         head = bare_model(runner).bbox_head
         if runner.iter > 0 or head.anchors_are_fixed:
             return
         dataset = runner.train_dataloader.dataset
-        indices = np.random.permutation(len(dataset))[: self.samples].tolist()
+        indices = np.resize(np.random.permutation(len(dataset)), self.samples).tolist()
         boxes = torch.cat(
             [get_box_tensor(dataset[i]["data_samples"].gt_instances.bboxes) for i in indices]
         )
@@ -61,7 +65,8 @@ class AnchorFitHook(Hook):
             fitted = fit_anchors(sizes, *current.shape[:2])
             after = coverage(sizes, fitted, head.assigner.max_ratio)
             message = f"The anchors cover {before:.1%} of the training boxes"
-            if before < min(self.min_coverage, after):
+            enough = self.min_loaded_coverage if has_loaded_weights(runner) else self.min_coverage
+            if before < min(enough, after):
                 head.anchors.copy_(fitted)
                 refitted = fitted.round().int().tolist()
                 runner.logger.warning(f"{message}; refitted to cover {after:.1%}: {refitted}")

@@ -17,7 +17,7 @@ from mmunified.errors import UserError, check_choice
 from mmunified.implicit import ImplicitPointwise
 from mmunified.implicit.knowledge import checked_settings
 from mmunified.ops.boxes import best_after_nms
-from mmunified.yolor.assigners import Targets
+from mmunified.yolor.assigners import Targets, YOLORAssigner
 from mmunified.yolor.priors import FIRST_CLASS, OBJECTNESS, Priors, decode, flatten
 from mmunified.yolor.variants import ANCHORS, Anchors
 
@@ -94,6 +94,8 @@ class YOLORHead(BaseDenseHead):
         self.assigner = TASK_UTILS.build(
             (train_cfg or {}).get("assigner", {"type": "YOLORAssigner"})
         )
+        if not isinstance(self.assigner, YOLORAssigner):
+            raise UserError("YOLORHead's assigner must be YOLORAssigner or YOLORSimOTAAssigner")
 
     @torch.no_grad()
     def _start_from_priors(self) -> None:

@@ -107,6 +107,7 @@ def test_a_checkpoints_config_is_never_run(trained, shapes, tmp_path):
     checkpoint, marker = read_checkpoint(trained["checkpoint"]), tmp_path / "ran"
     checkpoint["meta"]["cfg"] += f"\nx = open({str(marker)!r}, 'w')\n"
     torch.save(checkpoint, tmp_path / "last.pth")
+    (tmp_path / "config.py").write_text(checkpoint["meta"]["cfg"])
     for words in (
         ["predict", tmp_path / "last.pth", shapes / "test", "--out", tmp_path],
         ["test", tmp_path / "last.pth", "--data", shapes],
@@ -114,3 +115,11 @@ def test_a_checkpoints_config_is_never_run(trained, shapes, tmp_path):
     ):
         assert "not plain data" in refusal(*words)
     assert not marker.exists()
+
+
+def test_a_users_own_hook_is_not_needed_to_predict(trained, predictor, shapes, tmp_path):
+    checkpoint = read_checkpoint(trained["checkpoint"])
+    checkpoint["meta"]["cfg"] += "\ncustom_hooks = [dict(type='MyHook')]\n"
+    torch.save(checkpoint, tmp_path / "best.pth")
+    image = shapes / "test" / "0001.jpg"
+    assert mmunified.load(tmp_path / "best.pth")(image) == predictor(image)

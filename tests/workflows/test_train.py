@@ -8,9 +8,11 @@ import torch
 from mmengine.config import Config
 
 from commands import mmunified, refusal, result
+from mmunified.data.synthetic import write_shapes
 from mmunified.engine import BestAndLastCheckpointHook
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.workflows import pacing, settings
+from mmunified.workflows.own_data import use_data
 from mmunified.yolor.variants import ANCHORS
 from models import config
 from small_sets import write_letters
@@ -58,10 +60,17 @@ def test_testing_maps_classes_by_name(trained, shapes, tmp_path):
     )
 
 
-def test_a_new_folder_without_splits_is_tested_whole(trained, shapes, tmp_path):
-    shutil.copytree(shapes / "test", tmp_path / "more")
-    found = result("test", trained["checkpoint"], "--data", tmp_path / "more")
+def test_data_without_splits_is_tested_on_what_was_not_trained_on(trained, shapes, tmp_path):
+    shutil.copytree(shapes / "test", tmp_path / "new")
+    found = result("test", trained["checkpoint"], "--data", tmp_path / "new")
     assert (found["split"], found["images"]) == ("all", 16)
+
+    shutil.copytree(shapes / "train", tmp_path / "moved")
+    shutil.copy(shapes / "val" / "0001.jpg", tmp_path / "moved")
+    found = result("test", trained["checkpoint"], "--data", tmp_path / "moved")
+    assert (found["images"], found["trained_on"]) == (1, {"left_out": 95, "scored": 0})
+    text = mmunified("test", trained["checkpoint"], "--data", shapes, "--split", "train")[1]
+    assert "96 images that it was trained on were scored" in text
 
 
 def test_fine_tuning_keeps_the_rows_it_can_and_names_the_rest(trained, shapes, tmp_path):
@@ -90,8 +99,8 @@ def test_weights_of_another_model_are_refused(trained, shapes, tmp_path):
 
 def test_an_interrupted_run_resumes_with_its_own_schedule(shapes, tmp_path, monkeypatch):
     def interrupt(hook, runner):
-        BestAndLastCheckpointHook._save_last(hook, runner)
         if runner.epoch == 2:
+            hook._save_last(runner)
             raise KeyboardInterrupt
 
     command = ["train", "yolor-tiny", "--data", shapes, "--out", tmp_path, "--size", 64]
@@ -99,12 +108,16 @@ def test_an_interrupted_run_resumes_with_its_own_schedule(shapes, tmp_path, monk
         patch.setattr(BestAndLastCheckpointHook, "before_train_epoch", interrupt)
         assert mmunified(*command, "--epochs", 3)[0] == 130
     assert "add --resume" in refusal(*command)
-    assert result(*command, "--minutes", 30, "--resume")["epochs"] == 3
+    write_shapes(tmp_path / "other", {"train": 8, "val": 2}, seed=1)
+    assert "give its own data" in refusal(*command, "--resume", "--data", tmp_path / "other")
+    moved = shutil.copytree(shapes, tmp_path / "moved")
+    assert result(*command, "--minutes", 30, "--resume", "--data", moved)["epochs"] == 3
     last = read_checkpoint(tmp_path / "last.pth")
     assert last["meta"]["iter"] == last["ema_state_dict"]["steps"] == 36
     history = last["message_hub"]["runtime_info"]["history"]
     assert [epoch for epoch, _ in history["train/loss"]] == [1, 2, 3]
-    assert Config.fromfile(tmp_path / "config.py").resume is False
+    cfg = Config.fromfile(tmp_path / "config.py")
+    assert (cfg.resume, cfg.test_dataloader.dataset.source) == (False, str(moved))
 
 
 @pytest.mark.parametrize(
@@ -166,6 +179,13 @@ def test_epochs_stretch_a_stock_schedule():
         (["yolor-tiny", "--cfg-options", "model.bbox_head.align=add"], "align.operator"),
         (["yolor-tiny", "--cfg-options", "model.bbox_head.refine.std=abc"], "refine.std='abc'"),
         (["yolor-tiny", "--cfg-options", "model.task_heads.label.width=3"], "task_heads.label"),
+        (["yolor-tiny", "--cfg-options", "model.bbox_head.num_classes=5"], "num_classes=3"),
+        (["yolor-tiny", "--cfg-options", "optimizer.lr=0.1"], "has no optimizer"),
+        (["yolor-tiny", "--cfg-options", "train_dataloader.batchsize=2"], "batchsize"),
+        (
+            ["yolor-tiny", "--cfg-options", "model.train_cfg.assigner.type=SimOTAAssigner"],
+            "YOLORSim",
+        ),
         (["yolor-tiny", "--cfg-options", "model.bbox_head.depth=3"], "depth"),
         (["yolor-tiny", "--cfg-options", "model.neck.type=Absent"], "Absent"),
     ],
@@ -190,3 +210,32 @@ def test_a_failed_download_names_the_remedy(model, fetcher, shapes, tmp_path, mo
 def test_a_stock_model_trains_at_any_size(shapes, tmp_path):
     command = ["train", "rtmdet-tiny-implicit", "--data", shapes, "--out", tmp_path, "--scratch"]
     assert result(*command, "--size", 70, "--epochs", 1)["validation"]["images"] == 16
+
+
+@pytest.mark.parametrize("given, planned", [({}, 125), ({"train_cfg__max_epochs": 2}, 2)])
+def test_only_the_default_length_grows_for_a_small_set(given, planned, shapes):
+    cfg = config("yolor/yolor-tiny_coco", **given)
+    use_data(cfg, shapes)
+    assert cfg.train_cfg.max_epochs == planned and "default_length" not in cfg
+
+
+def test_a_users_own_config_py_is_not_overwritten(shapes, tmp_path):
+    (tmp_path / "config.py").write_text("mine = 1")
+    assert "overwritten" in refusal("train", "yolor-tiny", "--data", shapes, "--out", tmp_path)
+    assert (tmp_path / "config.py").read_text() == "mine = 1"
+
+
+def test_a_stock_model_trains_in_our_config(shapes, tmp_path):
+    cfg = config("yolor/yolor-tiny_coco", optim_wrapper__dtype="float32")
+    cfg.model = Config.fromstring(
+        "_base_ = 'mmdet::_base_/models/retinanet_r50_fpn.py'", ".py"
+    ).model
+    cfg.merge_from_dict({"model.backbone.depth": 18, "model.neck.in_channels": [64, 128, 256, 512]})
+    cfg.merge_from_dict({"model.neck.out_channels": 16, "model.bbox_head.in_channels": 16})
+    cfg.model.bbox_head.feat_channels = 16
+    cfg.dump(tmp_path / "retina.py")
+    command = ["train", tmp_path / "retina.py", "--data", shapes, "--out", tmp_path / "run"]
+    result(*command, "--scratch", "--size", 64, "--epochs", 2)
+    history = read_checkpoint(tmp_path / "run/last.pth")["message_hub"]["runtime_info"]["history"]
+    (_, first), (_, second) = history["train/loss"]
+    assert second < first

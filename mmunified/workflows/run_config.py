@@ -1,0 +1,83 @@
+"""The config of a `mmunified train` run, and its file `config.py`."""
+
+import os
+from pathlib import Path
+from unittest.mock import patch
+
+from mmengine.config import Config
+
+from mmunified.data import LabelledData, read_data
+from mmunified.engine import BestAndLastCheckpointHook
+from mmunified.errors import UserError
+from mmunified.host.configs import config_root
+from mmunified.host.safe_config import config_text, parse_config
+from mmunified.workflows import settings
+from mmunified.workflows.own_data import DATA_VARIABLE, use_data
+from mmunified.workflows.zoo import load_config
+
+_HEADER = "# Written by `mmunified train`, which reads it again on --resume.\n"
+
+
+def _load(model: str | Path, data: str | Path) -> Config:
+    with patch.dict(os.environ, {DATA_VARIABLE: str(data)}):  # for a *_custom.py config
+        cfg = load_config(model)
+    imports = settings.as_list(cfg.get("custom_imports", {}).get("imports"))
+    cfg.custom_imports = {"imports": list(dict.fromkeys(["mmunified", *imports]))}
+    return cfg
+
+
+def new_config(
+    model: str | Path,
+    data: str | Path,
+    size: int | None,
+    weights: str | Path | None,
+    scratch: bool,
+    batch_size: int | None,
+    seed: int,
+) -> tuple[Config, LabelledData]:
+    cfg = _load(model, data)
+    cfg.pop("work_dir", None)  # so that `mim train` on config.py does not write into this run
+    hooks = cfg.get("default_hooks", {})
+    if hooks.get("checkpoint", {}).get("type") != BestAndLastCheckpointHook.__name__:
+        ours = load_config(config_root() / "_base_/runtime.py").default_hooks
+        cfg.default_hooks = {**hooks, **ours}
+    cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
+    if batch_size:
+        cfg.train_dataloader.batch_size = batch_size
+    if size:
+        settings.set_size(cfg, size)
+    if scratch or weights:
+        settings.drop_pretrained(cfg)
+    if scratch:
+        settings.unfreeze(cfg)
+    if weights:
+        cfg.load_from = str(Path(weights).absolute())
+    labelled = use_data(cfg, data)
+    labelled.split("train")  # raises if there is none
+    return cfg, labelled
+
+
+def stored_config(path: Path, model: str | Path, data: str | Path) -> Config:
+    """A run's config, read as data, for ``data``'s new place. ``model`` imports a user's parts."""
+    imports = _load(model, data).custom_imports
+    if not path.is_file():
+        raise UserError(f"{path} is missing: start a new run with --weights {path.parent}/last.pth")
+    cfg = parse_config(path.read_text("utf-8"))
+    cfg.custom_imports = imports
+    for part in settings.components(cfg):
+        if part.get("type") == "FolderDataset":
+            part["source"] = str(read_data(data).source)
+    return cfg
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether a file is there that no run wrote."""
+    return path.is_file() and not path.read_bytes().startswith(_HEADER.strip().encode())
+
+
+def write_config(cfg: Config, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(_HEADER + config_text(cfg), "utf-8")
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out") from error
