@@ -30,7 +30,7 @@ PEERS = ("yolo26n", "yolo11n")
 PEER_EPOCHS, SIZE = 40, 320
 STARTUP_SECONDS = 10  # --minutes counts from after the imports
 
-# Default settings, but for the threads: by default the peer would leave a core idle.
+# Default settings, and a thread for every core.
 PEER_TRAIN = f"""
 import os, sys, torch, ultralytics
 name, data, out = sys.argv[1:]
