@@ -44,6 +44,9 @@ def new_config(
     cfg.randomness = {**cfg.get("randomness", {}), "seed": seed}
     if batch_size:
         cfg.train_dataloader.batch_size = batch_size
+    scaling = cfg.get("auto_scale_lr")
+    if scaling and "schedule" not in hooks:  # mmdet's rates are set for 8 GPUs; YOLOR's adapt.
+        scaling.enable |= cfg.train_dataloader.batch_size < scaling.base_batch_size
     if size:
         settings.set_size(cfg, size)
     if scratch or weights:

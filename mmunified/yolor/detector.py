@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -20,6 +20,16 @@ from mmunified.yolor.variants import VariantSetting
 
 _PLAIN_VIEW = ((1.0, False),)
 _WITH_VARIANT = ("YOLORBackbone", "YOLORNeck")
+
+
+class _View(NamedTuple):
+    """One pass over images that were scaled, perhaps flipped, and padded."""
+
+    boxes: Tensor  # (N, P, 4), in the pixels of the images as they came
+    scores: Tensor  # (N, P, K)
+    features: tuple[Tensor, ...]
+    maps: list[Tensor]
+    origin: Tensor  # (4,): x and y, twice, of the image within its padding
 
 
 @MODELS.register_module()
@@ -94,12 +104,10 @@ class YOLOR(SingleStageDetector):
         return F.pad(images - grey, padding) + grey
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
-        return self._losses(self.extract_feat(batch_inputs), batch_data_samples)
-
-    def _losses(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
-        losses = self.bbox_head.loss(features, samples)
+        features = self.extract_feat(batch_inputs)
+        losses = self.bbox_head.loss(features, batch_data_samples)
         for head in self.task_heads.values():
-            losses.update(head.loss(features, samples))
+            losses.update(head.loss(head(features), batch_data_samples))
         return losses
 
     def predict(
@@ -112,31 +120,37 @@ class YOLOR(SingleStageDetector):
     def val_step(self, data: dict) -> list:
         """The predictions and then, in the form that ``ValLoop`` averages, the losses."""
         data = self.data_preprocessor(data, False)
+        if any("labels" not in sample.get("gt_instances", ()) for sample in data["data_samples"]):
+            return self.predict(data["inputs"], data["data_samples"])
         losses: dict[str, list[Tensor]] = defaultdict(list)
+        ordered, task_outputs = [], []
         for images, samples in _same_size_groups(data["inputs"], data["data_samples"]):
-            features, origin = self._predict_group(images, samples, rescale=True)
-            if all("labels" in sample.get("gt_instances", ()) for sample in samples):
-                labelled = [_in_input_pixels(sample, origin) for sample in samples]
-                for name, value in self._losses(features, labelled).items():
-                    losses[name] += [value] * len(samples)
+            view, outputs = self._predict_group(images, samples, rescale=True)
+            truth = [_in_input_pixels(sample, view.origin) for sample in samples]
+            for name, value in self.bbox_head.loss_by_feat(view.maps, truth).items():
+                losses[name] += [value] * len(samples)
+            ordered += samples
+            task_outputs.append(outputs)
+        for head, *outputs in zip(self.task_heads.values(), *task_outputs, strict=True):
+            for name, value in head.loss(torch.cat(outputs), ordered).items():
+                losses[name] = [value] * len(ordered)
         return [*data["data_samples"], BaseDataElement(loss=dict(losses))]
 
     def _predict_group(
         self, images: Tensor, samples: SampleList, rescale: bool
-    ) -> tuple[tuple[Tensor, ...], Tensor]:
-        """Adds predictions to the samples. Returns the first view's features and image origin."""
+    ) -> tuple[_View, list[Tensor]]:
+        """Adds predictions to the samples. Returns the first view, and its task heads' outputs."""
         views = [self._view(images, *view) for view in self.test_cfg.get("views", _PLAIN_VIEW)]
-        boxes, scores, features, origins = zip(*views, strict=True)
-        for sample, *pooled in zip(samples, torch.cat(boxes, 1), torch.cat(scores, 1), strict=True):
+        boxes = torch.cat([view.boxes for view in views], dim=1)
+        scores = torch.cat([view.scores for view in views], dim=1)
+        for sample, *pooled in zip(samples, boxes, scores, strict=True):
             sample.pred_instances = self.bbox_head.select(*pooled, sample.metainfo, rescale)
-        for head in self.task_heads.values():
-            head.predict(features[0], samples)
-        return features[0], origins[0]
+        outputs = [head(views[0].features) for head in self.task_heads.values()]
+        for head, output in zip(self.task_heads.values(), outputs, strict=True):
+            head.predict(output, samples)
+        return views[0], outputs
 
-    def _view(
-        self, images: Tensor, scale: float, flip: bool
-    ) -> tuple[Tensor, Tensor, tuple[Tensor, ...], Tensor]:
-        """Candidates in the pixels of ``images``, the features, and the padded image's origin."""
+    def _view(self, images: Tensor, scale: float, flip: bool) -> _View:
         height, width = images.shape[-2:]
         if scale != 1:
             size = max(1, round(height * scale)), max(1, round(width * scale))
@@ -147,13 +161,14 @@ class YOLOR(SingleStageDetector):
         rows, columns = (step * math.ceil(side / step + 0.5) - side for side in images.shape[-2:])
         left, top = columns // 2, rows // 2
         features = self.extract_feat(self._pad(images, (left, columns - left, top, rows - top)))
-        boxes, scores = self.bbox_head.candidates(*self.bbox_head(features))
+        (maps,) = self.bbox_head(features)
+        boxes, scores = self.bbox_head.candidates(maps)
         origin = boxes.new_tensor([left, top] * 2)
         zoom = boxes.new_tensor([images.shape[-1] / width, images.shape[-2] / height] * 2)
         boxes = (boxes - origin) / zoom
         if flip:
             boxes[..., [0, 2]] = width - boxes[..., [2, 0]]
-        return boxes, scores, features, origin
+        return _View(boxes, scores, features, maps, origin)
 
 
 @MODELS.register_module("YOLORTestAugmentation")
@@ -190,8 +205,8 @@ def _same_size_groups(inputs: Tensor, samples: SampleList) -> list[tuple[Tensor,
     ]
 
 
-def _in_input_pixels(sample: DetDataSample, origin: Tensor) -> DetDataSample:
+def _in_input_pixels(sample: DetDataSample, origin: Tensor) -> InstanceData:
     """Test pipelines leave the ground truth in the original image's pixels."""
     truth = sample.gt_instances
     boxes = truth.bboxes * origin.new_tensor(sample.scale_factor).repeat(2) + origin
-    return DetDataSample(gt_instances=InstanceData(bboxes=boxes, labels=truth.labels))
+    return InstanceData(bboxes=boxes, labels=truth.labels)

@@ -2,7 +2,8 @@
 
 The paper names these tasks and gives no heads. Like the detection head, ours are one 1×1
 convolution per level, so all that the tasks share is learned by the backbone and neck. Both take
-their targets from the boxes, and so need no further labels.
+their targets from the boxes, and so need no further labels. A head's ``loss`` and
+``predict`` take its own output.
 """
 
 from collections.abc import Sequence
@@ -79,13 +80,13 @@ class ImageLabelHead(_TaskHead):
         pairs = zip(self.predictors, features, strict=True)
         return torch.stack([predictor(x).amax((2, 3)) for predictor, x in pairs]).amax(0).float()
 
-    def loss(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
+    def loss(self, logits: Tensor, samples: SampleList) -> dict[str, Tensor]:
         present = self._counts(samples).clamp(max=1)
-        loss = F.binary_cross_entropy_with_logits(self(features), present)
+        loss = F.binary_cross_entropy_with_logits(logits, present)
         return {"loss_labels": self.loss_weight * loss}
 
-    def predict(self, features: Sequence[Tensor], samples: SampleList) -> None:
-        for sample, scores in zip(samples, self(features).sigmoid(), strict=True):
+    def predict(self, logits: Tensor, samples: SampleList) -> None:
+        for sample, scores in zip(samples, logits.sigmoid(), strict=True):
             sample.pred_label_scores = scores
 
 
@@ -118,13 +119,13 @@ class EmbeddingHead(_TaskHead):
         parts = [predictor(x.mean((2, 3), keepdim=True)) for predictor, x in pairs]
         return F.normalize(torch.stack(parts).float().sum(0).flatten(1))
 
-    def loss(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
+    def loss(self, embeddings: Tensor, samples: SampleList) -> dict[str, Tensor]:
         self._has_ranked |= len(samples) > 2  # An epoch's last batch may be smaller.
         if self.training and not self._has_ranked:
             raise UserError(
                 "The embedding learns by ranking a batch: use a batch size of 3 or more"
             )
-        embeddings, counts = self(features), self._counts(samples)
+        counts = self._counts(samples)
         with torch.autocast(counts.device.type, enabled=False):
             others = ~torch.eye(len(samples), dtype=torch.bool, device=counts.device)
             found, wanted = (
@@ -136,6 +137,6 @@ class EmbeddingHead(_TaskHead):
             loss = F.kl_div(found, wanted, reduction="batchmean", log_target=True)
         return {"loss_embedding": self.loss_weight * loss}
 
-    def predict(self, features: Sequence[Tensor], samples: SampleList) -> None:
-        for sample, embedding in zip(samples, self(features), strict=True):
+    def predict(self, embeddings: Tensor, samples: SampleList) -> None:
+        for sample, embedding in zip(samples, embeddings, strict=True):
             sample.pred_embedding = embedding

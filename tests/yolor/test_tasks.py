@@ -35,7 +35,7 @@ def test_label_loss():
     maps = [p.conv(p.align(x)).flatten(2) for p, x in zip(head.predictors, features, strict=True)]
     chance = torch.cat(maps, 2).max(2).values.sigmoid()
     wanted = -2 * torch.where(COUNTS > 0, chance, 1 - chance).log().mean()
-    torch.testing.assert_close(head.loss(features, samples)["loss_labels"], wanted)
+    torch.testing.assert_close(head.loss(head(features), samples)["loss_labels"], wanted)
 
 
 def test_embedding_loss():
@@ -48,15 +48,18 @@ def test_embedding_loss():
         p = np.exp([jaccard(COUNTS[i].numpy(), COUNTS[j].numpy()) / 0.5 for j in others])
         q = np.exp([vectors[i] @ vectors[j] / 0.5 for j in others])
         total += (p / p.sum() * np.log(p / p.sum() / (q / q.sum()))).sum() / 5
-    assert head.loss(features, samples)["loss_embedding"].item() == pytest.approx(total, rel=1e-4)
+    assert head.loss(head(features), samples)["loss_embedding"].item() == pytest.approx(
+        total, rel=1e-4
+    )
 
 
 def test_a_lone_image_has_nothing_to_rank():
     features, samples = batch()
-    head, lone = EmbeddingHead([4, 8], 3), ([x[:1] for x in features], samples[:1])
+    head = EmbeddingHead([4, 8], 3)
+    lone = head(features)[:1], samples[:1]
     with pytest.raises(UserError, match="3 or more"):
         head.loss(*lone)
-    head.loss(features, samples)
+    head.loss(head(features), samples)
     loss = head.loss(*lone)["loss_embedding"]  # as an epoch's last batch
     assert loss == 0 and loss.requires_grad
 
@@ -95,3 +98,16 @@ def test_a_task_trains_the_shared_network_and_only_its_own_knowledge(task):
     assert "backbone.stem.0.conv.weight" in moved
     assert any(name.startswith(f"task_heads.{task}") and ".align." in name for name in moved)
     assert not any(name.startswith("bbox_head") for name in moved)
+
+
+def test_validation_ranks_across_image_sizes():
+    model = build("yolor/yolor-tiny-embedding_coco", bbox_head__num_classes=3).eval()
+    heights = [64, 40, 64, 50, 40]
+    samples = [
+        sample(h, 64, [[0, 0, 9, 9]] * len(ls), ls) for h, ls in zip(heights, LABELS, strict=True)
+    ]
+    images = [torch.randint(256, (3, height, 64), dtype=torch.uint8) for height in heights]
+    *found, losses = model.val_step(dict(inputs=images, data_samples=samples))
+    wanted = model.task_heads.embedding.loss(torch.stack([s.pred_embedding for s in found]), found)
+    assert wanted["loss_embedding"] > 0.1
+    torch.testing.assert_close(losses.loss["loss_embedding"], [wanted["loss_embedding"]] * 5)
