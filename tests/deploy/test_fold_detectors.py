@@ -12,7 +12,6 @@ import mmunified
 from implicit import stock
 from mmunified.deploy.fold import fold
 from mmunified.deploy.fold_affine import Affine
-from mmunified.implicit import ImplicitPointwise
 from models import build, config
 
 pytestmark = pytest.mark.filterwarnings("error:BatchNorm was not folded")
@@ -68,18 +67,14 @@ def test_paper_branch_keeps_half_of_each_joint_batch_norm():
     assert all((model.get_submodule(name).scale.chunk(2)[1] == 1).all() for name in left)
 
 
-def test_task_heads_fold():
-    class Tags(nn.Sequential):
-        def predict(self, features, samples):
-            return self(features[-1].mean((2, 3), keepdim=True))
-
-    model = build(TINY)
-    model.task_heads["tags"] = Tags(ImplicitPointwise(192, 3, {}, {}), nn.BatchNorm2d(3))
-    features = [torch.randn(2, 192, 2, 2)]
-    expected = stock.as_if_trained(model).task_heads.tags.predict(features, [])
-    layers = fold(model).task_heads.tags
-    assert [type(layer) for layer in layers] == [nn.Conv2d, nn.Identity]
-    assert_close(model.task_heads.tags.predict(features, []), expected)
+@pytest.mark.parametrize("task", ["labels", "embedding"])
+def test_task_heads_fold(task):
+    model = stock.as_if_trained(build(f"yolor/yolor-tiny-{task}_coco"))
+    images = torch.rand(2, 3, 64, 64)
+    expected = model.task_heads[task](model.extract_feat(images))
+    head = fold(model).task_heads[task]
+    assert {type(layer) for layer in head.predictors} == {nn.Conv2d}
+    assert_close(head(model.extract_feat(images)), expected, atol=2e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize("name", ["resnet10t", "tf_mobilenetv3_small_minimal_100"])
