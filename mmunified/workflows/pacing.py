@@ -22,7 +22,9 @@ def epochs_within(cfg: Config, deadline: float) -> int:
     """The most epochs that end, with their validations, by ``deadline`` on the monotonic clock."""
     cfg = copy.deepcopy(cfg)
     with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
-        first_epoch, epoch = _epoch_seconds(runner)
+        # Long enough that a passing stall does not set the pace of a long run.
+        trial = float(np.clip(0.03 * (deadline - time.monotonic()), 2, 15))
+        first_epoch, epoch = _epoch_seconds(runner, trial)
         validation = _validation_seconds(runner)
     left = _MARGIN * (deadline - time.monotonic() - _CLOSING_SECONDS) - (first_epoch - epoch)
     epochs = int(max(left / (epoch + validation), (left - VALIDATIONS * validation) / epoch))
@@ -61,17 +63,17 @@ def _step_seconds(loading: float, computing: float, workers: int) -> float:
     return max(loading / workers, computing) if workers else loading + computing
 
 
-def _epoch_seconds(runner: Runner) -> tuple[float, float]:
+def _epoch_seconds(runner: Runner, trial: float) -> tuple[float, float]:
     """The time of the first epoch, which fills any image cache, and of each later one."""
     loader, model = runner.train_dataloader, runner.model.train()
     wrapper = runner.build_optim_wrapper(runner.optim_wrapper)
     for group in wrapper.param_groups:
         group["lr"] = 0.0  # Without its warm-up the real rate could diverge.
     load = _batch_loader(loader)
-    cold, warm = _seconds(load, 0), _seconds(load, 0.1)
+    cold, warm = _seconds(load, 0), _seconds(load, 0.2)
     batch = load()
     model.train_step(batch, wrapper)
-    computing = _seconds(lambda: model.train_step(batch, wrapper), 1.5)
+    computing = _seconds(lambda: model.train_step(batch, wrapper), trial)
     first, later = (_step_seconds(t, computing, loader.num_workers) for t in (cold, warm))
     return first * len(loader), later * len(loader)
 

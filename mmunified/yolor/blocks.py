@@ -36,7 +36,7 @@ def unit(
 def concatenate(maps: list[Tensor]) -> Tensor:
     """Joins channels. Each map's gradient is made dense: a CPU cannot vectorise a strided one."""
     for x in maps:
-        if x.requires_grad and x.is_cpu:
+        if x.requires_grad and x.is_cpu and x.is_contiguous(memory_format=torch.channels_last):
             x.register_hook(lambda grad: grad.contiguous(memory_format=torch.channels_last))
     return torch.cat(maps, dim=1)
 

@@ -142,7 +142,7 @@ def test_a_diverged_run_stops_and_names_its_images(shapes, tmp_path):
 
 @pytest.mark.parametrize("first, later, validation, wanted", [(2, 2, 1, 41), (30, 10, 10, 3)])
 def test_minutes_buy_epochs(first, later, validation, wanted, trained, monkeypatch):
-    monkeypatch.setattr(pacing, "_epoch_seconds", lambda runner: (first, later))
+    monkeypatch.setattr(pacing, "_epoch_seconds", lambda *_: (first, later))
     monkeypatch.setattr(pacing, "_validation_seconds", lambda runner: validation)
     monkeypatch.setattr(pacing.time, "monotonic", lambda: 0)
     assert pacing.epochs_within(Config.fromfile(trained["config"]), deadline=104) == wanted
