@@ -3,6 +3,7 @@
 import pytest
 
 from commands import result
+from mmunified.engine.coco_metric import headline
 from small_sets import write_letters
 
 pytestmark = pytest.mark.slow
@@ -10,6 +11,7 @@ pytestmark = pytest.mark.slow
 
 def validation(model, data, out, epochs):
     run = result("train", model, "--data", data, "--out", out, "--epochs", epochs)
+    print(headline(run["validation"]["metrics"]))
     return run["validation"]["metrics"]
 
 
