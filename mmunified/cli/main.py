@@ -37,7 +37,8 @@ def run(arguments: Namespace) -> int:
     as_json = options.pop("json", False)
     if not sys.warnoptions:  # The host stack's deprecations are nothing that a user can mend.
         warnings.simplefilter("ignore", FutureWarning)
-        warnings.filterwarnings("ignore", module="mmengine|mmdet|mmcv|pkg_resources|torch")
+        warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+        warnings.filterwarnings("ignore", module="mmengine|mmdet|mmcv|torch")
     try:
         device = options.pop("device", "cpu")
         if device != "cpu" and not torch.cuda.is_available():

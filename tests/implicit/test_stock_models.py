@@ -205,6 +205,7 @@ def short_run(name, size=96):
     cfg.train_dataloader.batch_size = 4
     cfg.optim_wrapper.clip_grad = dict(max_norm=10)
     cfg.optim_wrapper.optimizer.lr = min(cfg.optim_wrapper.optimizer.lr, 0.01)
+    cfg.auto_scale_lr = None  # The rate above is already for this batch size.
     cfg.param_scheduler[0].end = 10
     if name == "faster-rcnn":
         cfg.model.train_cfg.rpn_proposal.update(nms_pre=100)
