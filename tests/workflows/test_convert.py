@@ -44,7 +44,9 @@ def test_the_result_predicts_alike_here_and_in_mmdet_with_no_data(tmp_path, monk
     assert not model.bbox_head.anchors_are_fixed
     image = np.random.default_rng(0).integers(0, 256, (40, 160, 3), np.uint8)
     ours = [one["box"] for one in load(result["checkpoint"], "cpu")(image, 0)["detections"]]
-    assert ours == inference_detector(model, image).pred_instances.bboxes.tolist() != []
+    theirs = inference_detector(model, image).pred_instances.bboxes.cpu()
+    assert ours
+    torch.testing.assert_close(torch.tensor(ours), theirs, rtol=0, atol=1e-3)  # Ours is folded.
 
 
 def test_a_baseline_with_two_anchors_needs_its_own_config(tmp_path):
