@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw, ImageFont
 
 from mmunified.data.dataset import class_colour
+from mmunified.data.transforms import resize_long_side
 from mmunified.errors import UserError
 
 CELL_SIZE = 480
@@ -67,9 +68,7 @@ def contact_sheet(images: Sequence[np.ndarray], columns: int = 4) -> np.ndarray:
 
 def fit_to_cell(image: np.ndarray) -> np.ndarray:
     """The image at its size in a contact sheet. Tags drawn after this stay sharp."""
-    scale = CELL_SIZE / max(image.shape[:2])
-    size = max(1, round(image.shape[1] * scale)), max(1, round(image.shape[0] * scale))
-    return cv2.resize(image, size, interpolation=cv2.INTER_AREA if scale < 1 else cv2.INTER_LINEAR)
+    return resize_long_side(image, CELL_SIZE)[0]
 
 
 def write_image(path: Path | str, image: np.ndarray) -> None:

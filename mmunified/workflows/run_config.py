@@ -67,9 +67,10 @@ def stored_config(path: Path, model: str | Path, data: str | Path) -> Config:
         raise UserError(f"{path} is missing: start a new run with --weights {path.parent}/last.pth")
     cfg = parse_config(path.read_text("utf-8"))
     cfg.custom_imports = imports
+    source = str(read_data(data).source)
     for part in settings.components(cfg):
         if part.get("type") == "FolderDataset":
-            part["source"] = str(read_data(data).source)
+            part["source"] = source
     return cfg
 
 

@@ -1,5 +1,7 @@
 """The building blocks of YOLOR's backbone and neck. All take and return (N, C, H, W) maps."""
 
+from collections import OrderedDict
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,19 +12,12 @@ from mmunified.yolor.variants import Variant
 _ACTIVATIONS = {"SiLU": nn.SiLU, "Mish": nn.Mish, "ReLU": nn.ReLU}
 
 
-def _norm_and_activation(variant: Variant, channels: int) -> dict[str, nn.Module]:
+def _norm_and_activation(variant: Variant, channels: int) -> OrderedDict[str, nn.Module]:
     check_choice("activation", variant.activation, _ACTIVATIONS)
-    return {
-        "bn": nn.BatchNorm2d(channels, eps=1e-3 if variant.paper_branch else 1e-4, momentum=0.03),
-        "activate": _ACTIVATIONS[variant.activation](inplace=True),
-    }
-
-
-def _sequence(**layers: nn.Module) -> nn.Sequential:
-    sequence = nn.Sequential()
-    for name, layer in layers.items():
-        sequence.add_module(name, layer)
-    return sequence
+    return OrderedDict(
+        bn=nn.BatchNorm2d(channels, eps=1e-3 if variant.paper_branch else 1e-4, momentum=0.03),
+        activate=_ACTIVATIONS[variant.activation](inplace=True),
+    )
 
 
 def unit(
@@ -30,7 +25,7 @@ def unit(
 ) -> nn.Sequential:
     """Convolution, BatchNorm and activation, with PyTorch's default initialisation."""
     conv = nn.Conv2d(in_channels, channels, kernel, stride, kernel // 2, bias=False)
-    return _sequence(conv=conv, **_norm_and_activation(variant, channels))
+    return nn.Sequential(OrderedDict(conv=conv, **_norm_and_activation(variant, channels)))
 
 
 def concatenate(maps: list[Tensor]) -> Tensor:
@@ -120,7 +115,7 @@ class CrossStage(nn.Module):
         self.joint: nn.Module
         if variant.paper_branch:
             self.bypass = nn.Conv2d(bypassed, hidden, 1, bias=False)
-            self.joint = _sequence(**_norm_and_activation(variant, 2 * hidden))
+            self.joint = nn.Sequential(_norm_and_activation(variant, 2 * hidden))
         else:
             self.bypass, self.joint = unit(variant, bypassed, hidden), nn.Identity()
         self.fuse = unit(variant, 2 * hidden, channels)

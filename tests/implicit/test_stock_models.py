@@ -2,11 +2,7 @@
 
 import copy
 import json
-import os
 import statistics
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -17,6 +13,7 @@ from mmengine.registry import init_default_scope
 from torch.testing import assert_close
 
 import mmunified
+from commands import mim
 from implicit import stock
 from mmunified.data.synthetic import write_shapes
 from mmunified.deploy.stored import StoredModel
@@ -242,10 +239,7 @@ def test_mim_trains_the_custom_config(shapes, tmp_path):
         "train_dataloader = dict(batch_size=1, dataset=dict(indices=2))\n"
         "val_dataloader = dict(dataset=dict(indices=1))\n"
     )
-    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    environment = {**os.environ, "PATH": path, "MMUNIFIED_DATA": str(shapes)}
-    command = ["mim", "train", "mmdet", tmp_path / "custom.py", "--work-dir", tmp_path]
-    subprocess.run(command, env=environment, check=True)
+    mim("train", "mmdet", tmp_path / "custom.py", "--work-dir", tmp_path, data=shapes)
     state = read_checkpoint(tmp_path / "epoch_1.pth")["state_dict"]
     assert state["bbox_head.implicit.rtm_cls.2.model.prior"].shape == (3,)
     (log,) = tmp_path.glob("*/vis_data/scalars.json")
