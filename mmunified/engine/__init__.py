@@ -9,6 +9,7 @@ from mmunified.engine.muon import MuonAdamW
 from mmunified.engine.optimizer import GroupedOptimWrapperConstructor
 from mmunified.engine.progress import ProgressBarHook
 from mmunified.engine.sanity import SanityHook
+from mmunified.engine.timm_backbone import TimmBackbone
 from mmunified.host.precision import MixedPrecisionOptimWrapper
 
 __all__ = [
@@ -23,4 +24,5 @@ __all__ = [
     "RampedEMA",
     "RampedEMAHook",
     "SanityHook",
+    "TimmBackbone",
 ]

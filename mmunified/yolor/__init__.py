@@ -11,7 +11,6 @@ from mmunified.yolor.neck import YOLORNeck
 from mmunified.yolor.schedule import YOLORScheduleHook
 from mmunified.yolor.task_heads import EmbeddingHead, ImageLabelHead
 from mmunified.yolor.task_metrics import EmbeddingMetric, ImageLabelMetric
-from mmunified.yolor.timm_backbone import TimmBackbone
 
 __all__ = [
     "YOLOR",
@@ -21,7 +20,6 @@ __all__ = [
     "ImageLabelHead",
     "ImageLabelMetric",
     "MosaicDataset",
-    "TimmBackbone",
     "YOLORAssigner",
     "YOLORBackbone",
     "YOLORHead",
