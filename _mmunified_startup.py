@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # A module of the host, and the module of mmunified.host that is imported right after it.
 ADAPTATIONS = {
     "mmengine": "configs",
+    "mmengine.model": "distributed",
     "mmengine.runner": "safe_globals",
 }
 
@@ -76,5 +77,8 @@ class SupplyMmcvOps:
         return _spec_of_our_file(name, "ops", "mmcv_substitutes.py")
 
 
+# Where OpenCV shares PyTorch's OpenMP, as conda's does, importing it lets a busy machine run a
+# parallel region with fewer threads. A convolution's backward pass then waits for them for ever.
+os.environ.setdefault("OPENCV_FOR_OPENMP_DYNAMIC_DISABLE", "1")
 sys.meta_path.insert(0, AdaptAfterImport())
 sys.meta_path.append(SupplyMmcvOps())

@@ -36,6 +36,7 @@ def mim(*words, data=None):
     """The output of a `mim` command that must succeed."""
     folder = Path(sys.executable).parent
     env = {**os.environ, "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
+    env["GLOO_SOCKET_IFNAME"] = "lo"
     env |= {"MMUNIFIED_DATA": str(data)} if data else {}
     command = [sys.executable, "-m", "mim", *map(str, words)]
     done = subprocess.run(command, env=env, capture_output=True, text=True)

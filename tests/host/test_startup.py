@@ -32,3 +32,9 @@ def test_inheritance_needs_no_import_of_ours():
         "print('mmunified' in sys.modules)"
     )
     assert (path, imported) == (str(configs.config_root() / "yolor" / "a.py"), "False")
+
+
+def test_opencv_leaves_pytorch_all_its_threads():
+    assert printed_by(
+        "import cv2, ctypes, torch; print(ctypes.CDLL(torch._C.__file__).omp_get_dynamic())"
+    ) == ["0"]
