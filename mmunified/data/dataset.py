@@ -3,6 +3,7 @@
 import colorsys
 import logging
 import os
+import statistics
 from typing import Any
 
 from mmdet.datasets import BaseDetDataset
@@ -52,6 +53,8 @@ class FolderDataset(BaseDetDataset):
         data = self._read()
         samples = data.split(self.split)
         self._describe(data)
+        sides = [max(sample.width, sample.height) for sample in samples]
+        self._metainfo["image_side"] = statistics.median_low(sides or [0])  # for cutting tiles
         self.fingerprints = [sample.fingerprint for sample in samples]
         if self.split in ("train", "trainval", "all") and not self.test_mode:
             print_log(data.report(), logger="current")

@@ -24,6 +24,7 @@ class StoredModel:
     classes: tuple[str, ...]
     state_dict: dict[str, Tensor]
     trained_on: set[int]
+    meta: dict
 
     @classmethod
     def read(cls, path: str | Path) -> "StoredModel":
@@ -38,9 +39,8 @@ class StoredModel:
                 "run `mmunified convert` first"
             )
         cfg = parse_config(meta["cfg"], only=("model", "test_dataloader", "test_evaluator"))
-        return cls(
-            Path(path), cfg, tuple(classes), checkpoint["state_dict"], trained_on(checkpoint)
-        )
+        weights = checkpoint["state_dict"]
+        return cls(Path(path), cfg, tuple(classes), weights, trained_on(checkpoint), meta)
 
     def build(self) -> nn.Module:
         """The model with its weights, on the CPU, in evaluation mode."""
