@@ -73,7 +73,7 @@ def build_parser() -> ArgumentParser:
 
     test = command(
         "test",
-        "score a checkpoint, overall and per class",
+        "score a checkpoint, and report on its errors",
         "--device",
         "--batch-size",
         "--cfg-options",
@@ -83,15 +83,40 @@ def build_parser() -> ArgumentParser:
     test.add_argument(
         "--split", metavar="NAME", help="train, val, test or all (default: test, else val)"
     )
+    test.add_argument(
+        "--out", help="the report's .html file or folder (default: a new file beside CHECKPOINT)"
+    )
 
-    predict = command("predict", "find objects in images", "--device", "--batch-size")
+    predict = command("predict", "find objects in images and videos", "--device", "--batch-size")
     predict.add_argument("checkpoint", metavar="CHECKPOINT")
-    predict.add_argument("inputs", metavar="INPUT", nargs="+", help="images or folders")
+    predict.add_argument(
+        "inputs", metavar="INPUT", nargs="+", help="images, videos, folders, globs"
+    )
     predict.add_argument(
         "--out", required=True, help="the folder for pictures and predictions.json"
     )
     predict.add_argument(
         "--score", type=_number(float, 0, 1), metavar="T", help="the lowest score (default: 0.25)"
+    )
+    predict.add_argument(
+        "--tile",
+        type=_number(int, 0),
+        metavar="SIZE",
+        help="search in tiles of SIZE pixels; 0 for none (default: images over 8,192 pixels only)",
+    )
+    predict.add_argument(
+        "--format",
+        dest="formats",
+        action="extend",
+        nargs="+",
+        choices=("coco", "yolo"),
+        help="also write COCO results, YOLO text files or both",
+    )
+    predict.add_argument(
+        "--annotations", metavar="FILE", help="write COCO results with the ids of this COCO file"
+    )
+    predict.add_argument(
+        "--no-pictures", dest="pictures", action="store_false", help="draw no images or videos"
     )
 
     convert = command("convert", "import official YOLOR weights")

@@ -12,7 +12,7 @@ def fields(result: dict) -> str:
 
 
 def _paths(result: dict, *keys: str) -> str:
-    return "\n".join(f"{key:<12}{result[key]}" for key in keys)
+    return "\n".join(f"{key:<12}{result[key]}" for key in keys if key in result)
 
 
 def models(result: dict) -> str:
@@ -29,6 +29,12 @@ def test(result: dict) -> str:
     for fate, count in result["trained_on"].items():
         if count:
             summary += f"\n{count} images that it was trained on were {fate.replace('_', ' ')}"
+    if best := result["best_threshold"]:
+        summary += (
+            "\nBest F1 at --score {score:g}: precision {precision:.3f}  recall {recall:.3f}  "
+            "F1 {f1:.3f}"
+        ).format(**best)
+    summary += f"\n{_paths(result, 'report')}"
     return f"{class_table(result['per_class'])}\n{summary}" if result["per_class"] else summary
 
 
@@ -47,8 +53,13 @@ def demo(result: dict) -> str:
 
 def predict(result: dict) -> str:
     failed = f"; {len(result['failed'])} could not be read" if result["failed"] else ""
-    counts = f"{result['detections']} detections in {result['images']} images{failed}"
-    return f"{counts}\n{_paths(result, 'predictions')}"
+    seen = [f"{result['images']} images"] if result["images"] else []
+    if result["tiled"]:
+        seen.append(f"({result['tiled']} in tiles)")
+    if result["videos"]:
+        seen += ["and"] * bool(seen) + [f"{result['frames']} frames of {result['videos']} videos"]
+    counts = f"{result['detections']} detections in {' '.join(seen)}{failed}"
+    return f"{counts}\n{_paths(result, 'predictions', 'pictures', 'coco', 'yolo')}"
 
 
 def figure(result: dict) -> str:

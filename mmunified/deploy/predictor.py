@@ -1,44 +1,29 @@
 """Predictions from Python."""
 
-import os
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from mmdet.structures import DetDataSample
+from mmdet.models import BaseDetector
 from mmdet.utils import get_test_pipeline_cfg
 from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
 from mmengine.registry import DefaultScope
-from PIL import Image, ImageOps
+from mmengine.structures import BaseDataElement
 
-from mmunified.data.images import read_image, to_eight_bit
 from mmunified.deploy.fold import fold
+from mmunified.deploy.inputs import ImageLike, as_bgr, in_batches
+from mmunified.deploy.results import describe
 from mmunified.deploy.stored import StoredModel
-from mmunified.errors import UserError
+from mmunified.deploy.tiles import MIN_TILE, predict_tiled
 
-ImageLike = str | os.PathLike | np.ndarray | Image.Image
 DEFAULT_SCORE = 0.25
-
-
-def as_bgr(image: ImageLike) -> np.ndarray:
-    """(H, W, 3) uint8 BGR from a path, a PIL image, or a grey, BGR or BGRA array."""
-    if isinstance(image, str | os.PathLike):
-        return read_image(Path(image))
-    if isinstance(image, Image.Image):
-        upright = ImageOps.exif_transpose(image)
-        deep = upright.mode.startswith(("I", "F"))  # convert() would clip these
-        image = np.asarray(upright) if deep else np.asarray(upright.convert("RGB"))[..., ::-1]
-    pixels = np.atleast_3d(image)
-    if np.ndim(image) not in (2, 3) or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
-        raise UserError(
-            f"An image array is (H, W) or (H, W, 3) in BGR order, not {np.shape(image)}"
-        )
-    colours = pixels.repeat(3, axis=2) if pixels.shape[2] == 1 else pixels[..., :3]
-    return to_eight_bit(np.ascontiguousarray(colours))
+# A photograph shows one scene at any resolution, and a 48-megapixel one is 8,064 pixels wide.
+LARGEST_PHOTO = 8192
 
 
 class Predictor:
@@ -47,7 +32,9 @@ class Predictor:
     def __init__(self, checkpoint: str | Path, device: str | None = None) -> None:
         stored = StoredModel.read(checkpoint)
         self.classes = stored.classes
+        self.dataset_meta = stored.meta.get("dataset_meta", {})
         self.model: Any = fold(stored.build()).to(device or get_device())
+        self.detects = isinstance(self.model, BaseDetector)
         steps = get_test_pipeline_cfg(stored.cfg)
         with DefaultScope.overwrite_default_scope("mmdet"):
             self.pipeline = Compose([s for s in steps if not s["type"].startswith("Load")])
@@ -57,50 +44,76 @@ class Predictor:
         images: ImageLike | Iterable[ImageLike],
         score: float = DEFAULT_SCORE,
         batch_size: int = 8,
+        tile: int | None = None,
     ) -> Any:
         """For one image, ``{"detections": [{"label", "score", "box"}]}``; for several, a list.
 
-        Boxes are x1, y1, x2, y2 in the image's own pixels. A model with those tasks adds
-        ``labels`` and ``embedding``.
+        Boxes are x1, y1, x2, y2 in the image's own pixels. ``results.describe`` lists what other
+        tasks add.
+
+        Args:
+            tile: Searches larger images in tiles of this many pixels; 0 never does. By default,
+                only images larger than any photograph are tiled.
         """
         if isinstance(images, ImageLike):
-            return next(self.stream([images], score))
-        return list(self.stream(images, score, batch_size))
+            return next(self.stream([images], score, batch_size, tile))
+        return list(self.stream(images, score, batch_size, tile))
 
     def stream(
-        self, images: Iterable[ImageLike], score: float = DEFAULT_SCORE, batch_size: int = 8
+        self,
+        images: Iterable[ImageLike],
+        score: float = DEFAULT_SCORE,
+        batch_size: int = 8,
+        tile: int | None = None,
     ) -> Iterator[dict]:
         """The same results one by one, holding no more than a batch in memory."""
-        inputs = (self._prepare(as_bgr(image)) for image in images)
-        while batch := list(islice(inputs, batch_size)):
-            with torch.no_grad():
-                samples = self.model.test_step(pseudo_collate(batch))
-            yield from (self._describe(sample, score) for sample in samples)
+        predict = partial(self._predict, score=score, batch_size=batch_size)
+        for batch in in_batches(map(as_bgr, images), batch_size):
+            tiles = [(image, self._tile_for(image, tile)) for image in batch]
+            plain = predict(image for image, side in tiles if not side)
+            for image, side in tiles:
+                yield predict_tiled(image, side, self.input_side, predict) if side else next(plain)
+
+    @cached_property
+    def input_side(self) -> int:
+        """The side at which the network sees a large square image."""
+        return max(self._prepare(np.zeros((2048, 2048, 3), np.uint8))["inputs"].shape[-2:])
+
+    def suggested_tile(self, image: np.ndarray) -> int:
+        """For a detector, the side of its training images if this one is far larger; else 0."""
+        side = max(MIN_TILE, self.dataset_meta.get("image_side") or self.input_side)
+        return side if max(image.shape[:2]) >= 4 * side and self.detects else 0
+
+    def _tile_for(self, image: np.ndarray, tile: int | None) -> int:
+        longest = max(image.shape[:2])
+        if tile is None:
+            return self.suggested_tile(image) if longest > LARGEST_PHOTO else 0
+        return tile if longest > tile else 0
+
+    def _predict(
+        self, images: Iterable[np.ndarray], score: float, batch_size: int
+    ) -> Iterator[dict]:
+        for batch in in_batches(images, batch_size):
+            # Padding to a neighbour's size would change an image's result.
+            by_shape: dict[torch.Size, dict[int, dict]] = defaultdict(dict)
+            for index, prepared in enumerate(map(self._prepare, batch)):
+                by_shape[prepared["inputs"].shape][index] = prepared
+            results = {
+                index: describe(sample, self.classes, score)
+                for group in by_shape.values()
+                for index, sample in zip(group, self._run(list(group.values())), strict=True)
+            }
+            yield from (results[index] for index in range(len(batch)))
 
     def _prepare(self, image: np.ndarray) -> dict:
         return self.pipeline(
             {"img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}
         )
 
-    def _describe(self, sample: DetDataSample, threshold: float) -> dict:
-        found = sample.pred_instances
-        rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
-        detections = [
-            {"label": self.classes[label], "score": score, "box": box}
-            for label, score, box in rows
-            if score >= threshold
-        ]
-        result: dict[str, Any] = {"detections": detections}
-        if "pred_label_scores" in sample:
-            scored = zip(self.classes, sample.pred_label_scores.tolist(), strict=True)
-            result["labels"] = [
-                {"label": label, "score": score}
-                for label, score in sorted(scored, key=lambda pair: -pair[1])
-                if score >= threshold
-            ]
-        if "pred_embedding" in sample:
-            result["embedding"] = sample.pred_embedding.tolist()
-        return result
+    @torch.no_grad()
+    def _run(self, batch: list[dict]) -> list[BaseDataElement]:
+        """The data samples of prepared images of one shape."""
+        return self.model.test_step(pseudo_collate(batch))
 
 
 def load(checkpoint: str | Path, device: str | None = None) -> Predictor:

@@ -1,75 +1,129 @@
-"""Loss and AP curves."""
+"""Loss and metric curves."""
 
-import statistics
-from collections import defaultdict
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
 from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
+from torch import Tensor
 
 from mmunified.engine.coco_metric import headline_name
+from mmunified.host.runner import is_training
 
-History = dict[str, list[tuple[int, float]]]  # "train/NAME" or "val/NAME": (epoch, value)
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+CURVES_KEY = "mmunified_curves"
+_VALIDATION = "validation"
+_POINTS = 100  # of a loop that counts steps
+_COLUMNS = 4
 
 
-def plot_curves(history: History, path: Path) -> None:
-    """One panel per loss term, training beside validation, and one for the validation metrics."""
-    losses = [key.removeprefix("train/") for key in history if key.startswith("train/loss_")]
-    figure = Figure(figsize=(3.6 * (len(losses) + 1), 3.2), layout="constrained")
-    *loss_axes, metric_axes = figure.subplots(1, len(losses) + 1, squeeze=False)[0]
-    for axes, name in zip(loss_axes, losses, strict=True):
-        for split, marker in (("train", ""), ("val", ".")):
-            if points := history.get(f"{split}/{name}"):
-                axes.plot(*zip(*points, strict=True), marker=marker, label=split)
-        axes.set_title(name)
-    for key, points in history.items():
-        if label := headline_name(key.partition("/")[2]):
-            metric_axes.plot(*zip(*points, strict=True), marker=".", label=label)
-    metric_axes.set(title="validation", ylim=(0, 1.02))
-    for axes in figure.axes:
-        axes.set_xlabel("epoch")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+@dataclass(frozen=True)
+class Curves:
+    """``history`` maps "train/NAME" and "val/NAME" to pairs of a time in ``unit`` and a value."""
+
+    history: dict[str, list[tuple[int, float]]] = field(default_factory=dict)
+    unit: str = "epoch"
+
+    @classmethod
+    def stored_in(cls, meta: dict) -> "Curves":
+        """A checkpoint's, up to when it was saved."""
+        return cls(**meta.get(CURVES_KEY, {}))
+
+    def panels(self) -> list[str]:
+        """Each loss term, or else their sum, and then the validation metrics."""
+        names = [key.removeprefix("train/") for key in self.history if key.startswith("train/")]
+        # A dot marks a copy of a term for an inner layer, as in DETR's d0.loss_cls.
+        terms = [name for name in names if "loss" in name and name != "loss" and "." not in name]
+        return (terms or ["loss"] * bool(names)) + [_VALIDATION] * bool(self._lines(_VALIDATION))
+
+    def draw(self, panel: str, axes: "Axes") -> None:
+        for label, points in self._lines(panel).items():
+            marker = "." if label != "train" or len(points) == 1 else ""
+            axes.plot(*zip(*points, strict=True), marker=marker, label=label)
+        axes.set(title=panel, xlabel=self.unit)
+        if panel == _VALIDATION:
+            axes.set_ylim(0, max(1.02, axes.get_ylim()[1]))
+        axes.locator_params("x", integer=True, nbins=6)
         axes.grid(alpha=0.3)
         if axes.lines:
             axes.legend()
-    figure.savefig(path, dpi=110)
+
+    def save(self, path: Path) -> None:
+        """All panels in one picture."""
+        from matplotlib.figure import Figure
+
+        panels = self.panels() or [_VALIDATION]
+        rows, columns = -(-len(panels) // _COLUMNS), min(len(panels), _COLUMNS)
+        figure = Figure(figsize=(3.6 * columns, 3.2 * rows), layout="constrained")
+        for number, panel in enumerate(panels, 1):
+            self.draw(panel, figure.add_subplot(rows, columns, number))
+        figure.savefig(path, dpi=110)
+
+    def _lines(self, panel: str) -> dict[str, list[tuple[int, float]]]:
+        lines = {}
+        for key, points in self.history.items():
+            split, _, name = key.partition("/")
+            if name == panel:
+                lines[split] = points
+            elif panel == _VALIDATION and split == "val" and (label := headline_name(name)):
+                lines[label] = points
+        return lines
 
 
 @HOOKS.register_module()
 class CurvesHook(Hook):
-    """Records each epoch's losses and metrics, and draws ``curves.png`` when the run ends.
+    """Records losses and metrics, and draws ``curves.png`` when the run ends.
 
     The history is stored in checkpoints, so a resumed run's curves are whole.
     """
 
     def before_train_epoch(self, runner: Runner) -> None:
-        self._losses: dict[str, list[float]] = defaultdict(list)
+        self._sums: dict[str, tuple[Tensor, int]] = {}
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        for name, value in outputs.items():
-            self._losses[name].append(float(value.detach()))
+        for name, value in outputs.items():  # Tensors, so that a GPU is not waited for.
+            total, steps = self._sums.get(name, (0, 0))
+            self._sums[name] = total + value.detach().float(), steps + 1
+        if _unit(runner) == "step" and (runner.iter + 1) % -(-runner.max_iters // _POINTS) == 0:
+            self._record_means(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        means = {name: statistics.fmean(values) for name, values in self._losses.items()}
-        self._record(runner, "train", runner.epoch + 1, means)
+        self._record_means(runner, runner.iter if _unit(runner) == "step" else runner.epoch + 1)
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        self._record(runner, "val", runner.epoch, metrics or {})
+        now = runner.iter if _unit(runner) == "step" else runner.epoch
+        _record(runner, "val", now, metrics or {})
+
+    def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        checkpoint["meta"][CURVES_KEY] = asdict(_curves(runner))
 
     @master_only
     def after_train(self, runner: Runner) -> None:
-        plot_curves(runner.message_hub.get_info("history", {}), Path(runner.work_dir, "curves.png"))
+        _curves(runner).save(Path(runner.work_dir, "curves.png"))
 
-    @staticmethod
-    def _record(runner: Runner, split: str, epoch: int, values: dict) -> None:
-        history = runner.message_hub.get_info("history", {})
-        for name, value in values.items():
-            history.setdefault(f"{split}/{name}", []).append((epoch, float(value)))
-        runner.message_hub.update_info("history", history)
+    def _record_means(self, runner: Runner, now: int) -> None:
+        _record(runner, "train", now, {name: total / n for name, (total, n) in self._sums.items()})
+        self._sums.clear()
+
+
+def _unit(runner: Runner) -> str:
+    by_epoch = not is_training(runner) or isinstance(runner.train_loop, EpochBasedTrainLoop)
+    return "epoch" if by_epoch else "step"
+
+
+def _curves(runner: Runner) -> Curves:
+    return Curves(runner.message_hub.get_info("history", {}), _unit(runner))
+
+
+def _record(runner: Runner, split: str, now: int, values: dict) -> None:
+    history = _curves(runner).history
+    for name, value in values.items():
+        history.setdefault(f"{split}/{name}", []).append((now, float(value)))
+    runner.message_hub.update_info("history", history)

@@ -1,8 +1,9 @@
-"""Pictures of boxes. Images are (H, W, 3) uint8 BGR, and inputs are never modified."""
+"""Pictures of boxes and results. Images are (H, W, 3) uint8 BGR."""
 
 from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 import cv2
 import matplotlib
@@ -12,10 +13,20 @@ from PIL import Image, ImageDraw, ImageFont
 
 from mmunified.data.dataset import class_colour
 from mmunified.data.transforms import resize_long_side
-from mmunified.errors import UserError
+from mmunified.deploy import masks
+from mmunified.workflows.writing import writing_to
 
 CELL_SIZE = 480
 GAP = 4
+_SHOWN_WORDS = 3  # of an image's labels, or of an object's attributes
+
+
+class Mark(NamedTuple):
+    """A box to draw. With no text, it has no tag."""
+
+    box: Sequence[float]
+    text: str
+    colour: tuple[int, int, int]  # RGB
 
 
 def draw_boxes(
@@ -26,29 +37,74 @@ def draw_boxes(
     scores: ArrayLike | None = None,
 ) -> np.ndarray:
     """A copy of `image` with (N, 4) x1, y1, x2, y2 boxes, each tagged with its class and score."""
-    height, width = image.shape[:2]
-    canvas = np.array(image, order="C")
-    corners = np.asarray(boxes, float).reshape(-1, 4).clip(0, [width - 1, height - 1] * 2)
-    corners = corners.round().astype(int).tolist()
     indices = np.asarray(labels, int).tolist()
-    texts = [classes[label] for label in indices]
-    order = list(range(len(texts)))
-    if scores is not None:
-        confidences = np.asarray(scores, float).tolist()
-        texts = [f"{text} {score:.2f}" for text, score in zip(texts, confidences, strict=True)]
-        order.sort(key=confidences.__getitem__)  # The most confident end up on top.
+    confidences = [None] * len(indices) if scores is None else np.asarray(scores, float).tolist()
+    detections = [
+        {"label": classes[label], "score": score, "box": box}
+        for label, score, box in zip(indices, confidences, np.reshape(boxes, (-1, 4)), strict=True)
+    ]
+    return draw_result(image, {"detections": detections}, classes)
 
-    scale = max(height, width) / 640
-    for index in order:
-        x1, y1, x2, y2 = corners[index]
-        colour = class_colour(indices[index])[::-1]
-        cv2.rectangle(canvas, (x1, y1), (x2, y2), colour, max(1, round(1.5 * scale)))
-    for index in order:
-        tag = _tag(texts[index], indices[index], max(10, round(13 * scale)))[:height, :width]
-        left = min(corners[index][0], width - tag.shape[1])
-        top = max(corners[index][1] - tag.shape[0], 0)
-        canvas[top : top + tag.shape[0], left : left + tag.shape[1]] = tag
+
+def draw_result(image: np.ndarray, result: dict, classes: Sequence[str]) -> np.ndarray:
+    """A copy of `image` with everything in a predictor's result. Masks stretch to fit."""
+    canvas = np.array(image, order="C")
+    scale = result.get("tile", max(image.shape[:2])) / 640
+    detections = sorted(result["detections"], key=lambda one: one["score"] or 0)  # best on top
+    colours = {name: class_colour(classes.index(name)) for name in {d["label"] for d in detections}}
+    for name, colour in sorted(colours.items()):
+        if found := [one["mask"] for one in detections if one["label"] == name and "mask" in one]:
+            pixels = masks.decode(masks.union(found)).view(np.uint8)
+            inside = cv2.resize(pixels, canvas.shape[1::-1], interpolation=cv2.INTER_NEAREST) > 0
+            canvas[inside] = canvas[inside] // 2 + np.array(colour[::-1], np.uint8) // 2
+    marks = [Mark(one["box"], _words(one), colours[one["label"]]) for one in detections]
+    draw_marks(canvas, marks, scale)
+    _draw_captions(canvas, result)
     return canvas
+
+
+def draw_marks(canvas: np.ndarray, marks: Sequence[Mark], scale: float = 1) -> None:
+    """Draws on `canvas` itself, later marks on top. A `scale` of 1 suits 640 pixels."""
+    height, width = canvas.shape[:2]
+    corners = np.reshape([mark.box for mark in marks], (-1, 4)).clip(0, [width - 1, height - 1] * 2)
+    placed = list(zip(marks, corners.round().astype(int).tolist(), strict=True))
+    for mark, (x1, y1, x2, y2) in placed:
+        cv2.rectangle(canvas, (x1, y1), (x2, y2), mark.colour[::-1], max(1, round(1.5 * scale)))
+    for mark, (x1, y1, _, _) in placed:
+        if mark.text:
+            _stamp(canvas, _tag(mark.text, mark.colour, max(10, round(13 * scale))), x1, y1)
+
+
+def _stamp(canvas: np.ndarray, patch: np.ndarray, left: int, bottom: int) -> int:
+    """Puts the patch as near to that corner as it fits, and returns its top."""
+    patch = patch[: canvas.shape[0], : canvas.shape[1]]
+    left, top = min(left, canvas.shape[1] - patch.shape[1]), max(bottom - patch.shape[0], 0)
+    canvas[top : top + patch.shape[0], left : left + patch.shape[1]] = patch
+    return top
+
+
+def _words(item: dict | str) -> str:
+    """A detection, label, attribute or answer, as in "red cat 0.91"."""
+    if not isinstance(item, dict):
+        return str(item)
+    attributes = [a["label"] if isinstance(a, dict) else a for a in item.get("attributes", ())]
+    score = [] if item.get("score") is None else [f"{item['score']:.2f}"]
+    return " ".join([*attributes[:_SHOWN_WORDS], item["label"], *score])
+
+
+def _draw_captions(canvas: np.ndarray, result: dict) -> None:
+    """From the foot of the picture upward: the embedding as a strip, the labels, the answer."""
+    bottom, width = canvas.shape[:2]
+    size = max(10, max(bottom, width) // 36)
+    if result.get("embedding"):
+        values = np.array([result["embedding"]], np.float32)
+        shades = cv2.normalize(values, values, 0, 255, cv2.NORM_MINMAX).astype(np.uint8)
+        strip = cv2.resize(shades, (width, size), interpolation=cv2.INTER_NEAREST)
+        bottom = _stamp(canvas, cv2.applyColorMap(strip, cv2.COLORMAP_VIRIDIS), 0, bottom)
+    lines = [", ".join(map(_words, result.get("labels", ())[:_SHOWN_WORDS]))]
+    lines.append(_words(result.get("answer", "")))
+    for line in filter(None, lines):
+        bottom = _stamp(canvas, _tag(line, (32, 32, 32), size), 0, bottom)
 
 
 def contact_sheet(images: Sequence[np.ndarray], columns: int = 4) -> np.ndarray:
@@ -73,12 +129,8 @@ def fit_to_cell(image: np.ndarray) -> np.ndarray:
 
 def write_image(path: Path | str, image: np.ndarray) -> None:
     """Save in the format of the suffix, creating folders as needed."""
-    path = Path(path)
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(cv2.imencode(path.suffix, image)[1].tobytes())
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another folder.") from error
+    with writing_to(Path(path)) as file:
+        file.write_bytes(cv2.imencode(file.suffix, image)[1].tobytes())
 
 
 @lru_cache(maxsize=16)
@@ -88,8 +140,8 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 
 @lru_cache(maxsize=1024)
-def _tag(text: str, label: int, size: int) -> np.ndarray:
-    font, colour = _font(size), class_colour(label)
+def _tag(text: str, colour: tuple[int, int, int], size: int) -> np.ndarray:
+    font = _font(size)
     tag = Image.new("RGB", (round(font.getlength(text)) + 4, sum(font.getmetrics())), colour)
     is_dark = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 128
     ImageDraw.Draw(tag).text((2, 0), text, "white" if is_dark else "black", font)

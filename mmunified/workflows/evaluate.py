@@ -1,14 +1,20 @@
-"""`mmunified test`: a checkpoint's metrics on labelled data."""
+"""`mmunified test`: a checkpoint's metrics on labelled data, and a report of its errors."""
 
 import tempfile
 from pathlib import Path
 
 from mmdet.utils import get_test_pipeline_cfg
 from mmengine.config import Config
+from mmengine.dist import is_main_process
 
 from mmunified.deploy.stored import StoredModel
+from mmunified.engine.curves import Curves
+from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.runner import quiet_runner
 from mmunified.workflows.own_data import use_data
+from mmunified.workflows.report.analysis import Analysis
+from mmunified.workflows.report.matching import MatchRecorder
+from mmunified.workflows.report.page import report_path, write_report
 from mmunified.workflows.settings import as_list, components, merge_options
 
 
@@ -18,10 +24,16 @@ def evaluate(
     split: str | None = None,
     batch_size: int | None = None,
     cfg_options: dict | None = None,
+    out: str | Path | None = None,
+    curves_from: str | Path | None = None,
 ) -> dict:
     """The ``metrics``, overall and ``per_class``, on a split: by default test, else val.
 
     Data with no splits is tested on the images that the checkpoint was not trained on.
+
+    Args:
+        out: The report's HTML file, or its folder; by default that of the checkpoint.
+        curves_from: A later checkpoint of the same run, whose training curves go further.
     """
     stored = StoredModel.read(checkpoint)
     cfg = _test_config(stored)
@@ -40,17 +52,28 @@ def evaluate(
     if batch_size:
         cfg.test_dataloader.batch_size = batch_size
     merge_options(cfg, cfg_options)
+    report = report_path(out, stored.path, dataset.split)
 
+    recorder = MatchRecorder()
     with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
+        runner.test_evaluator.metrics.append(recorder)
         metrics = runner.test()
     per_class = [getattr(metric, "per_class", {}) for metric in runner.test_evaluator.metrics]
-    return {
+    analysis = Analysis(recorder.images, stored.classes) if recorder.images else None
+    result = {
         "split": dataset.split,
         "images": len(runner.test_dataloader.dataset),
         "trained_on": {"left_out": seen if leave_out else 0, "scored": 0 if leave_out else seen},
         "metrics": {name: float(value) for name, value in metrics.items()},
         "per_class": per_class[0],
+        "best_threshold": analysis.summary() if analysis else None,
+        "report": str(report),
     }
+    if is_main_process():
+        meta = read_checkpoint(curves_from)["meta"] if curves_from else stored.meta
+        facts = {"Checkpoint": stored.path.absolute(), "Data": labelled.source}
+        write_report(report, facts, result, analysis, Curves.stored_in(meta))
+    return result
 
 
 def _test_config(stored: StoredModel) -> Config:

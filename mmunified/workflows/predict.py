@@ -1,19 +1,23 @@
-"""`mmunified predict`: pictures and a JSON file of what a checkpoint finds in images."""
+"""`mmunified predict`: what a checkpoint finds in images and videos, as files and pictures."""
 
-import json
-import os
 import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
-from mmunified.data.images import find_images, read_image
-from mmunified.deploy.predictor import DEFAULT_SCORE, load
-from mmunified.errors import UserError
-from mmunified.workflows.drawing import draw_boxes, write_image
+from mmunified.data.images import read_image
+from mmunified.deploy.predictor import DEFAULT_SCORE, Predictor, load
+from mmunified.errors import UserError, check_choice, listing
+from mmunified.workflows.drawing import draw_result
+from mmunified.workflows.prediction import outputs
+from mmunified.workflows.prediction.coco_ids import CocoIds
+from mmunified.workflows.prediction.outputs import Frame
+from mmunified.workflows.prediction.sources import Source, find_sources, refuse_overwriting
+from mmunified.workflows.prediction.video import VideoReader
 
 
 def predict(
@@ -22,80 +26,119 @@ def predict(
     out: str | Path,
     score: float = DEFAULT_SCORE,
     batch_size: int = 8,
+    tile: int | None = None,
+    formats: Sequence[str] = (),
+    annotations: str | Path | None = None,
+    pictures: bool = True,
 ) -> dict:
     """Writes ``predictions.json`` and, in the inputs' own folder structure, a picture of each.
 
     An unreadable file is listed under ``failed``, and the rest go on.
+
+    Args:
+        inputs: Images, videos, folders and glob patterns.
+        tile: As for ``Predictor``.
+        formats: Also writes these: "coco", "yolo".
+        annotations: Writes COCO results with the ids of this COCO file.
     """
     out = Path(out)
-    pictures = _picture_paths(_image_files(inputs, out), out)
+    for name in formats:
+        check_choice("format", name, ("coco", "yolo"))
+    sources = find_sources(inputs, out)
+    if pictures:
+        refuse_overwriting(sources, out, is_earlier_output=(out / outputs.LISTING).is_file())
     predictor = load(checkpoint)
-    pending: deque[tuple[Path, np.ndarray]] = deque()
-    failed = []
+    ids = _coco_ids(predictor, sources, annotations) if annotations or "coco" in formats else None
 
-    def readable() -> Iterator[np.ndarray]:
-        for path in tqdm(pictures, "predict", unit="image", disable=None):
-            try:
-                pending.append((path, read_image(path)))
-            except UserError as error:
-                failed.append({"file": str(path), "error": str(error)})
-                tqdm.write(str(error), sys.stderr)
-            else:
-                yield pending[-1][1]
+    failed: list[dict] = []
+    counts = dict.fromkeys(("images", "videos", "frames", "tiled", "detections"), 0)
+    files: list[outputs.Output] = []
+    pending: deque[Frame] = deque()
 
-    entries = []
-    for result in predictor.stream(readable(), score, batch_size):
-        path, image = pending.popleft()
-        write_image(pictures[path], draw_detections(image, result["detections"], predictor.classes))
-        entries.append({"file": str(path), **result})
-    if not entries:
-        raise UserError("None of the inputs is a readable image")
-    listing = out / "predictions.json"
-    listing.write_text(json.dumps(entries))
-    return {
-        "images": len(entries),
-        "detections": sum(len(entry["detections"]) for entry in entries),
-        "predictions": str(listing),
-        "failed": failed,
-    }
+    def images() -> Iterator[np.ndarray]:
+        advise = tile is None
+        for frame in _readable_frames(sources, failed):
+            if advise and (side := predictor.suggested_tile(frame.image)):
+                advise = False
+                _say(
+                    f"{frame.source.path} is far larger than the images that this model knows. "
+                    f"--tile {side} finds small objects in it; --tile 0 looks only at the whole."
+                )
+            pending.append(frame)
+            yield frame.image
+
+    with ExitStack() as stack:
+        for result in predictor.stream(images(), score, batch_size, tile):
+            # Not before the first result: a run that fails at once leaves an earlier one whole.
+            files = files or _open_outputs(stack, out, predictor.classes, pictures, ids, formats)
+            frame = pending.popleft()
+            for file in files:
+                file.add(frame, result)
+            counts["images" if frame.number is None else "frames"] += 1
+            counts["videos"] += frame.number == 0
+            counts["tiled"] += "tile" in result
+            counts["detections"] += len(result["detections"])
+    if not files:
+        raise UserError("None of the inputs is a readable image or video")
+    paths = {name: str(path) for file in files for name, path in file.paths.items()}
+    return {**counts, **paths, "failed": failed}
 
 
 def draw_detections(
     image: np.ndarray, detections: list[dict], classes: Sequence[str]
 ) -> np.ndarray:
     """A copy of the image with a predictor's detections drawn on it."""
-    boxes, scores = ([one[key] for one in detections] for key in ("box", "score"))
-    return draw_boxes(
-        image, boxes, [classes.index(d["label"]) for d in detections], classes, scores
-    )
+    return draw_result(image, {"detections": detections}, classes)
 
 
-def _image_files(inputs: Sequence[str | Path], out: Path) -> list[Path]:
-    files = []
-    for path in map(Path, inputs):
-        if path.is_dir():
-            found = find_images(path)
-            if path.resolve() in out.resolve().parents:  # Earlier pictures are not inputs.
-                found = [one for one in found if out.resolve() not in one.resolve().parents]
-            if not found:
-                raise UserError(f"{path} holds no images")
-            files += found
-        elif path.exists():
-            files.append(path)
-        else:
-            raise UserError(f"{path} does not exist. Give image files or folders")
+def _say(message: str) -> None:
+    tqdm.write(message, sys.stderr)
+
+
+def _coco_ids(
+    predictor: Predictor, sources: list[Source], annotations: str | Path | None
+) -> CocoIds:
+    if not annotations:
+        trained_with = predictor.dataset_meta.get("category_ids")
+        return CocoIds.by_convention(sources, predictor.classes, trained_with)
+    ids = CocoIds.from_file(Path(annotations), sources, predictor.classes)
+    unlisted = [str(source.name) for source in sources if source.path not in (ids.images or ())]
+    for names in (unlisted, [name for name in predictor.classes if name not in ids.categories]):
+        if names:
+            _say(f"Not in {annotations}, so not in the COCO results: {listing(names)}")
+    return ids
+
+
+def _open_outputs(
+    stack: ExitStack,
+    out: Path,
+    classes: Sequence[str],
+    pictures: bool,
+    ids: CocoIds | None,
+    formats: Sequence[str],
+) -> list[outputs.Output]:
+    files: list[outputs.Output] = [outputs.Listing(out)]
+    if pictures:
+        files.append(outputs.Pictures(out, classes))
+    if ids:
+        files.append(outputs.CocoResults(out, ids))
+    if "yolo" in formats:
+        files.append(outputs.YoloLabels(out, classes))
+    for file in files:
+        stack.callback(file.close)
     return files
 
 
-def _picture_paths(files: list[Path], out: Path) -> dict[Path, Path]:
-    root = os.path.commonpath([os.path.abspath(path.parent) for path in files])
-    pictures = {}
-    for path in files:
-        picture = out / os.path.relpath(path, root)
-        if picture.suffix.lower() not in (".jpg", ".jpeg", ".png"):
-            picture = picture.with_name(f"{picture.name}.jpg")
-        pictures[path] = picture
-    folders = {path.parent.resolve() for path in files}
-    if clash := folders & {picture.parent.resolve() for picture in pictures.values()}:
-        raise UserError(f"Pictures would be written among the inputs in {min(clash)}: change --out")
-    return pictures
+def _readable_frames(sources: list[Source], failed: list[dict]) -> Iterator[Frame]:
+    for source in tqdm(sources, "predict", unit="file", disable=None):
+        try:
+            if source.is_video:
+                video = VideoReader(source.path)
+                bar = tqdm(video, source.path.name, video.length, False, unit="frame", disable=None)
+                for number, (image, seconds) in enumerate(bar):
+                    yield Frame(source, image, number, seconds, video.rate)
+            else:
+                yield Frame(source, read_image(source.path))
+        except UserError as error:
+            failed.append({"file": str(source.path), "error": str(error)})
+            _say(str(error))

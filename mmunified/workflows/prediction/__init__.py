@@ -1,0 +1,1 @@
+"""What `mmunified predict` reads and writes."""

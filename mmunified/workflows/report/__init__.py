@@ -1,0 +1,1 @@
+"""The HTML report that `mmunified train` and `mmunified test` leave."""
