@@ -46,24 +46,27 @@ def best_after_nms(
     too few survive. The result is that of NMS on all pairs.
 
     Args:
-        boxes: (P, 4) corners.
+        boxes: Corners, (P, 4), or (P, K, 4) if each class has its own.
         scores: (P, K).
         threshold: Pairs must score above it.
         nms: Settings of ``mmcv.ops.batched_nms``.
         limit: The most detections to return.
 
     Returns:
-        Boxes (D, 4), scores (D,) in falling order, and labels (D,).
+        Each detection's row, label and score, (D,) each, by falling score.
     """
     rows, labels = (scores > threshold).nonzero(as_tuple=True)
     candidates = scores[rows, labels]
     if not len(candidates):
-        return boxes[rows], candidates, labels
+        return rows, labels, candidates
+    boxes = boxes.reshape(len(boxes), -1, 4).expand(-1, scores.shape[1], -1)
     # Soft NMS lowers scores, so there a later pair can overtake an earlier one.
     count = 4 * limit if nms.get("type", "nms") == "nms" else len(candidates)
     while True:
         best_scores, best = candidates.topk(min(count, len(candidates)))
-        detections, kept = batched_nms(boxes[rows[best]], best_scores, labels[best], nms)
+        pairs = rows[best], labels[best]
+        detections, kept = batched_nms(boxes[pairs], best_scores, labels[best], nms)
         if len(kept) >= limit or count >= len(candidates):
-            return detections[:limit, :4], detections[:limit, 4], labels[best[kept[:limit]]]
+            chosen = best[kept[:limit]]
+            return rows[chosen], labels[chosen], detections[:limit, 4]
         count *= 4

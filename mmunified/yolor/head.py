@@ -150,10 +150,10 @@ class YOLORHead(BaseDenseHead):
         height, width = meta["img_shape"][:2]
         limits = boxes.new_tensor([width, height] * 2)
         inside = ((boxes[:, 2:] > 0) & (boxes[:, :2] < limits[:2])).all(1, keepdim=True)
-        boxes, scores, labels = best_after_nms(
+        rows, labels, scores = best_after_nms(
             boxes, scores * inside, cfg["score_thr"], cfg["nms"], cfg["max_per_img"]
         )
-        boxes = boxes.clamp(min=0).minimum(limits)
+        boxes = boxes[rows].clamp(min=0).minimum(limits)
         if rescale:
             boxes = boxes / boxes.new_tensor(meta["scale_factor"]).repeat(2)
         return InstanceData(bboxes=boxes, scores=scores, labels=labels)

@@ -40,9 +40,9 @@ def test_nms_on_the_best_few_equals_nms_on_all(kind, limit):
     except UserError:
         pytest.skip("needs mmcv's compiled ops")
     found = best_after_nms(boxes, scores, 0.1, nms, limit)
-    torch.testing.assert_close(found, (wanted[:limit, :4], wanted[:limit, 4], labels[kept[:limit]]))
+    torch.testing.assert_close(found, (rows[kept[:limit]], labels[kept[:limit]], wanted[:limit, 4]))
 
 
 def test_nms_with_nothing_over_the_threshold():
     found = best_after_nms(torch.rand(5, 4), torch.zeros(5, 2), 0.0, dict(iou_threshold=0.5), 10)
-    assert [tuple(part.shape) for part in found] == [(0, 4), (0,), (0,)]
+    assert [tuple(part.shape) for part in found] == [(0,), (0,), (0,)]

@@ -1,0 +1,60 @@
+# Data for Fast R-CNN and MultiPath. Give a data set a proposal_file to use its proposals.
+train_pipeline = [
+    dict(type="LoadImageFromFile", color_type=3),  # OpenCV's flags for colour at any bit depth
+    dict(type="ToEightBit"),
+    dict(type="LoadAnnotations"),
+    dict(
+        type="WithProposals",
+        max_proposals=2000,
+        transforms=[
+            dict(type="Resize", scale=(1000, 600), keep_ratio=True),
+            dict(type="RandomFlip", prob=0.5),
+        ],
+    ),
+    dict(type="PackDetInputs"),
+]
+test_pipeline = [
+    dict(type="LoadImageFromFile", color_type=3),
+    dict(type="ToEightBit"),
+    dict(
+        type="WithProposals",
+        max_proposals=2000,
+        transforms=[dict(type="Resize", scale=(1000, 600), keep_ratio=True)],
+    ),
+    dict(type="LoadAnnotations"),
+    dict(
+        type="PackDetInputs",
+        meta_keys=(
+            *("img_id", "img_path", "ori_shape", "img_shape", "scale_factor"),
+            *("instances", "proposal_masks"),
+        ),
+    ),
+]
+tta_pipeline = test_pipeline
+
+train_dataloader = dict(
+    batch_size=2,
+    num_workers=2,
+    persistent_workers=True,
+    sampler=dict(type="DefaultSampler", shuffle=True),
+    dataset=dict(type="FolderDataset", source="data/coco", split="train", pipeline=train_pipeline),
+)
+val_dataloader = dict(
+    batch_size=1,
+    num_workers=2,
+    persistent_workers=True,
+    sampler=dict(type="DefaultSampler", shuffle=False),
+    dataset=dict(
+        type="FolderDataset",
+        source="data/coco",
+        split="val",
+        test_mode=True,
+        pipeline=test_pipeline,
+    ),
+)
+test_dataloader = val_dataloader
+
+val_evaluator = dict(type="FastCocoMetric")
+test_evaluator = val_evaluator
+val_cfg = dict(type="ValLoop")
+test_cfg = dict(type="TestLoop")
