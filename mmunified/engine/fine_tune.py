@@ -1,4 +1,4 @@
-"""Loading weights that were trained on other classes."""
+"""Loading weights that were trained on other classes, or on none."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,11 @@ from torch import Tensor, nn
 from mmunified.engine.class_layout import class_tensors
 from mmunified.errors import UserError, listing
 from mmunified.host.runner import bare_model, is_resuming, is_training
+
+
+def is_encoder(meta: dict) -> bool:
+    """Whether a checkpoint's model was pretrained without labels: it has no classes."""
+    return meta.get("dataset_meta", {}).get("classes") in ((), [])
 
 
 def _in_old_spelling(classes: Sequence[str], old_classes: Sequence[str]) -> list[str]:
@@ -53,12 +58,20 @@ def _reset_unfit(state: dict[str, Tensor], model: nn.Module, training: bool) -> 
     return reset
 
 
+def _keep_what_fits(state: dict[str, Tensor], model: nn.Module) -> None:
+    """An encoder shares its backbone with a detector, and nothing else is expected to fit."""
+    _reset_unfit(state, model, training=True)
+    for key in state.keys() - model.state_dict().keys():
+        del state[key]
+
+
 @HOOKS.register_module()
 class FineTuneHook(Hook):
     """Fits a checkpoint to the model's classes, and logs which tensors were reset.
 
     Outputs that belong to no class are kept, and so is each class that the checkpoint knows by
     name. Another model's backbone is refused, and so is testing or resuming with other classes.
+    Between an encoder and a detector, only the backbone is carried.
     """
 
     priority = "HIGHEST"  # before the EMA hook reads the checkpoint
@@ -67,20 +80,24 @@ class FineTuneHook(Hook):
         training, model, log = is_training(runner), bare_model(runner), runner.logger.warning
         loader = runner.train_dataloader if training else runner.test_dataloader
         classes = loader.dataset.metainfo["classes"]
-        old_classes = list(
-            checkpoint.get("meta", {}).get("dataset_meta", {}).get("classes", classes)
-        )
+        meta, resuming = checkpoint.get("meta", {}), training and is_resuming(runner)
+        state = checkpoint.get("state_dict", checkpoint)
+        for key in [key for key in state if key.startswith("module.")]:  # as saved from DDP
+            state[key.removeprefix("module.")] = state.pop(key)
+        if training and not resuming and (is_encoder(meta) or not classes):
+            _keep_what_fits(state, model)
+            runner.logger.info("Loaded every tensor of the backbone")
+            return
+
+        old_classes = list(meta.get("dataset_meta", {}).get("classes", classes))
         classes = _in_old_spelling(classes, old_classes)
         changed, new_classes = classes != old_classes, [c for c in classes if c not in old_classes]
         change = f"The checkpoint has classes {listing(old_classes)}, the data {listing(classes)}"
-        if training and is_resuming(runner):
+        if resuming:
             if changed:
                 raise UserError(f"{change}: start a new run from its weights")
             return
 
-        state = checkpoint.get("state_dict", checkpoint)
-        for key in [key for key in state if key.startswith("module.")]:  # as saved from DDP
-            state[key.removeprefix("module.")] = state.pop(key)
         carried = _carry_classes(state, model, old_classes, classes) if changed else []
         if changed and not training and (new_classes or not carried):
             raise UserError(f"{change}: set the data set's metainfo.classes to the checkpoint's")

@@ -26,12 +26,15 @@ def epochs_within(cfg: Config, deadline: float) -> int:
         trial = float(np.clip(0.03 * (deadline - time.monotonic()), 2, 15))
         first_epoch, epoch = _epoch_seconds(runner, trial)
         validation = _validation_seconds(runner)
-    left = _MARGIN * (deadline - time.monotonic() - _CLOSING_SECONDS) - (first_epoch - epoch)
+        # A hook that works before the first step declares how long.
+        hooks = [hook for hook in runner.hooks if hasattr(hook, "expected_seconds")]
+        opening = first_epoch - epoch + sum(hook.expected_seconds(runner) for hook in hooks)
+    left = _MARGIN * (deadline - time.monotonic() - _CLOSING_SECONDS) - opening
     epochs = int(max(left / (epoch + validation), (left - VALIDATIONS * validation) / epoch))
     if epochs < 1:
         raise UserError(
-            f"One epoch takes about {(first_epoch + validation) / 60:.1f} minutes here, and the "
-            "start takes a little more: raise --minutes, or lower --size"
+            f"A run of one epoch takes over {(opening + epoch + validation) / 60:.1f} minutes "
+            "here: raise --minutes, or lower --size"
         )
     return epochs
 

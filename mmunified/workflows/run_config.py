@@ -1,18 +1,21 @@
 """The config of a `mmunified train` run, and its file `config.py`."""
 
+import math
 import os
 from pathlib import Path
 from unittest.mock import patch
 
 from mmengine.config import Config
 
-from mmunified.data import LabelledData, read_data
 from mmunified.engine import BestAndLastCheckpointHook
+from mmunified.engine.fine_tune import is_encoder
 from mmunified.errors import UserError
+from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.configs import config_root
 from mmunified.host.safe_config import config_text, parse_config
 from mmunified.workflows import settings
-from mmunified.workflows.own_data import DATA_VARIABLE, use_data
+from mmunified.workflows.jobs import Data, job_for
+from mmunified.workflows.own_data import DATA_VARIABLE
 from mmunified.workflows.zoo import load_config
 
 _HEADER = "# Written by `mmunified train`, which reads it again on --resume.\n"
@@ -34,8 +37,9 @@ def new_config(
     scratch: bool,
     batch_size: int | None,
     seed: int,
-) -> tuple[Config, LabelledData]:
+) -> tuple[Config, Data]:
     cfg = _load(model, data)
+    job = job_for(cfg)
     cfg.pop("work_dir", None)  # so that `mim train` on config.py does not write into this run
     hooks = cfg.get("default_hooks", {})
     if hooks.get("checkpoint", {}).get("type") != BestAndLastCheckpointHook.__name__:
@@ -48,16 +52,28 @@ def new_config(
     if scaling and "schedule" not in hooks:  # mmdet's rates are set for 8 GPUs; YOLOR's adapt.
         scaling.enable |= cfg.train_dataloader.batch_size < scaling.base_batch_size
     if size:
-        settings.set_size(cfg, size)
-    if scratch or weights:
-        settings.drop_pretrained(cfg)
+        job.set_size(cfg, size)
     if scratch:
+        settings.drop_pretrained(cfg)
         settings.unfreeze(cfg)
     if weights:
-        cfg.load_from = str(Path(weights).absolute())
-    labelled = use_data(cfg, data)
-    labelled.split("train")  # raises if there is none
-    return cfg, labelled
+        _start_from(cfg, Path(weights).absolute())
+    found = job.use_data(cfg, data)
+    found.split("train")  # raises if there is none
+    return cfg, found
+
+
+def _start_from(cfg: Config, weights: Path) -> None:
+    if not is_encoder(read_checkpoint(weights).get("meta", {})):
+        settings.drop_pretrained(cfg)
+    elif cfg.model.get("backbone", {}).get("init_cfg"):  # The other parts keep their own.
+        cfg.model.backbone.init_cfg = None
+    cfg.load_from = str(weights)
+
+
+def set_epochs(cfg: Config, epochs: int, data: Data) -> None:
+    steps = math.ceil(len(data.split("train")) / cfg.train_dataloader.batch_size)
+    settings.set_epochs(cfg, epochs, steps)
 
 
 def stored_config(path: Path, model: str | Path, data: str | Path) -> Config:
@@ -67,9 +83,9 @@ def stored_config(path: Path, model: str | Path, data: str | Path) -> Config:
         raise UserError(f"{path} is missing: start a new run with --weights {path.parent}/last.pth")
     cfg = parse_config(path.read_text("utf-8"))
     cfg.custom_imports = imports
-    source = str(read_data(data).source)
+    source = str(job_for(cfg).read(data).source)
     for part in settings.components(cfg):
-        if part.get("type") == "FolderDataset":
+        if part.get("type") in ("FolderDataset", "ImageFolderDataset"):
             part["source"] = source
     return cfg
 

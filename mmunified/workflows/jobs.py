@@ -1,0 +1,65 @@
+"""What `mmunified train` does differently for each kind of model."""
+
+from collections.abc import Callable, Sized
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from mmengine.config import Config
+
+from mmunified.cpc.folder import read_images
+from mmunified.data import read_data
+from mmunified.data.images import read_image
+from mmunified.deploy import load
+from mmunified.workflows import pretraining, settings
+from mmunified.workflows.drawing import contact_sheet, fit_to_cell, write_image
+from mmunified.workflows.evaluate import evaluate
+from mmunified.workflows.own_data import use_data
+from mmunified.workflows.predict import draw_detections
+
+_PICTURED_IMAGES = 8
+
+
+class Data(Protocol):
+    @property
+    def source(self) -> Path: ...
+
+    def split(self, name: str) -> Sized: ...
+
+    def report(self) -> str: ...
+
+
+class Job(NamedTuple):
+    read: Callable[[str | Path], Data]
+    use_data: Callable[[Config, str | Path], Data]
+    set_size: Callable[[Config, int], None]
+    evaluate: Callable[[Path, str | Path, str], dict]  # checkpoint, data, split
+    draw_samples: Callable[[Path, Config, Path], None]  # checkpoint, its config, the picture
+
+
+def _draw_detections(checkpoint: Path, cfg: Config, path: Path) -> None:
+    dataset = cfg.val_dataloader.dataset
+    samples = read_data(dataset.source, seed=dataset.split_seed).split(dataset.split)
+    predictor = load(checkpoint)
+    cells = []
+    for sample in samples[:: max(1, len(samples) // _PICTURED_IMAGES)][:_PICTURED_IMAGES]:
+        image = read_image(sample.path)
+        cell = fit_to_cell(image)  # before drawing, so that the tags stay sharp
+        detections = predictor(image)["detections"]
+        for one in detections:
+            one["box"] = [value * cell.shape[1] / image.shape[1] for value in one["box"]]
+        cells.append(draw_detections(cell, detections, predictor.classes))
+    write_image(path, contact_sheet(cells))
+
+
+DETECTION = Job(read_data, use_data, settings.set_size, evaluate, _draw_detections)
+PRETRAINING = Job(
+    read_images,
+    pretraining.use_images,
+    pretraining.set_size,
+    pretraining.evaluate_encoder,
+    pretraining.draw_neighbours,
+)
+
+
+def job_for(cfg: Config) -> Job:
+    return PRETRAINING if cfg.model.type == "CPC" else DETECTION

@@ -1,0 +1,108 @@
+"""Points a CPC config at a folder of images, and shows what an encoder has learned."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from mmengine.config import Config
+
+from mmunified.cpc.datasets import ResizedImages
+from mmunified.cpc.folder import MAX_VALIDATION_IMAGES, ImageFolder, read_images
+from mmunified.deploy import load
+from mmunified.deploy.stored import StoredModel
+from mmunified.errors import UserError
+from mmunified.host.runner import quiet_runner
+from mmunified.workflows.drawing import write_image
+from mmunified.workflows.own_data import DATA_VARIABLE
+from mmunified.workflows.settings import LOADERS, components, limit_workers, set_epochs
+
+_QUERIES, _NEIGHBOURS, _CANDIDATES, _THUMBNAIL = 8, 7, 256, 128
+
+
+def use_images(cfg: Config, source: str | Path | None = None) -> ImageFolder:
+    """Makes the data sets and run length of ``cfg`` follow a folder, by default MMUNIFIED_DATA."""
+    source = source or os.environ.get(DATA_VARIABLE)
+    if not source:
+        raise UserError(f"Set {DATA_VARIABLE} to the folder of your images")
+    folder = read_images(source)
+    for loader, split in zip(LOADERS, ("train", "val", "val"), strict=True):
+        holder = cfg[loader]
+        while "dataset" in holder["dataset"]:  # Wrappers stay.
+            holder = holder["dataset"]
+        pipeline = holder["dataset"].get("pipeline", [])
+        holder["dataset"] = _dataset(folder, split, pipeline)
+    limit_workers(cfg)
+    default = cfg.pop("default_length", None)
+    if default and default.epochs == cfg.train_cfg.get("max_epochs"):
+        steps = math.ceil(len(folder.split("train")) / cfg.train_dataloader.batch_size)
+        set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
+    return folder
+
+
+def _dataset(folder: ImageFolder, split: str, pipeline: list) -> dict:
+    dataset = dict(type="ImageFolderDataset", source=str(folder.source), split=split)
+    testing = dict(test_mode=True, limit=MAX_VALIDATION_IMAGES, pipeline=pipeline)
+    return dataset | testing if pipeline else dataset
+
+
+def image_size(cfg: Config) -> int:
+    """The side of the square that an encoder's test pipeline makes."""
+    return next(max(part["scale"]) for part in components(cfg.test_dataloader) if "scale" in part)
+
+
+def set_size(cfg: Config, size: int) -> None:
+    """Sets the side of the images, and scales the grid with it."""
+    ratio = size / image_size(cfg)
+    grid = cfg.model.grid
+    grid.update({key: max(1, int(value * ratio)) for key, value in grid.items() if value})
+    for part in components([cfg[loader] for loader in LOADERS]):
+        if part.get("type") == "ResizedDataset":
+            part["size"] = size
+        elif part.get("type") == "Resize":
+            part["scale"] = (size, size)
+
+
+def evaluate_encoder(checkpoint: str | Path, data: str | Path, split: str | None = None) -> dict:
+    """InfoNCE's accuracy and the embeddings' spread, in the form of ``evaluate``'s result."""
+    stored, folder = StoredModel.read(checkpoint), read_images(data)
+    split = split or ("test" if "test" in folder.splits else "val")
+    loader = {
+        "batch_size": stored.cfg.test_dataloader.get("batch_size", 1),
+        "sampler": {"type": "DefaultSampler", "shuffle": False},
+        "dataset": _dataset(folder, split, stored.cfg.test_dataloader.dataset.pipeline),
+    }
+    settings = {
+        "default_scope": "mmdet",
+        "model": stored.cfg.model,
+        "load_from": str(stored.path),
+        "val_cfg": {"type": "ValLoop"},
+        "val_dataloader": loader,
+        "val_evaluator": {"type": "CPCMetric"},
+    }
+    cfg = Config(settings, format_python_code=False)
+    with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
+        metrics = runner.val()
+    scored = runner.val_dataloader.dataset.fingerprints
+    return {
+        "split": split,
+        "images": len(scored),
+        "trained_on": {"left_out": 0, "scored": sum(key in stored.trained_on for key in scored)},
+        "metrics": metrics,
+        "per_class": {},
+    }
+
+
+def draw_neighbours(checkpoint: Path, cfg: Config, path: Path) -> None:
+    """Each row is a validation image, and then the ones with the nearest embeddings."""
+    pictures = read_images(cfg.val_dataloader.dataset.source).split("val")
+    paths = [one.path for one in pictures[:: math.ceil(len(pictures) / _CANDIDATES)]]
+    embeddings = torch.tensor([result["embedding"] for result in load(checkpoint)(paths)])
+    unit = F.normalize(embeddings - embeddings.mean(0), dim=1)
+    queries = unit[:: math.ceil(len(paths) / _QUERIES)]
+    nearest = (queries @ unit.T).topk(min(1 + _NEIGHBOURS, len(paths))).indices.tolist()
+    images = ResizedImages(paths, _THUMBNAIL)
+    rows = [torch.cat([F.pad(images[index], (2,) * 4) for index in row], dim=2) for row in nearest]
+    write_image(path, torch.cat(rows, dim=1).permute(1, 2, 0).contiguous().numpy())
