@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from mmunified.deploy import masks
+from mmunified.ops import masks
 from mmunified.errors import UserError
 
 MIN_TILE = 32
@@ -109,7 +109,7 @@ def _responsibility(
     surely_whole = (_OVERLAP - 2 * _MARGIN) * side  # Some window of this level holds such a box.
     kept = ~(at_seam & (np.tile(extents, 2) < surely_whole)).any(1)
     if side > tile:  # The level before has the small objects, and sees them more sharply.
-        kept &= extents.max(1) > 0.8 * surely_whole / 2
+        kept &= extents.max(1) > surely_whole / 2
     return kept.nonzero()[0], at_seam.any(1)
 
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from mmunified.data.dataset import class_colour
 from mmunified.data.transforms import resize_long_side
-from mmunified.deploy import masks
+from mmunified.ops import masks
 from mmunified.workflows.writing import writing_to
 
 CELL_SIZE = 480
@@ -141,7 +141,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont:
 
 @lru_cache(maxsize=1024)
 def _tag(text: str, colour: tuple[int, int, int], size: int) -> np.ndarray:
-    font = _font(size)
+    font, text = _font(size), " ".join(text.split())  # Pillow cannot measure a line break.
     tag = Image.new("RGB", (round(font.getlength(text)) + 4, sum(font.getmetrics())), colour)
     is_dark = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 128
     ImageDraw.Draw(tag).text((2, 0), text, "white" if is_dark else "black", font)
