@@ -32,6 +32,7 @@ _SHARED: dict[str, dict] = {
     "--device": dict(type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)"),
     "--batch-size": dict(type=_number(int, 1), metavar="N", help="images per batch"),
     "--seed": dict(type=_number(int, 0, 2**32 - 1), metavar="N", help="random seed (default: 0)"),
+    "--proposals": dict(metavar="FILE", help="a proposal file, for Fast R-CNN and MultiPath"),
     "--cfg-options": dict(nargs="+", metavar="KEY=VALUE", help="config overrides, as in mmdet"),
 }
 
@@ -65,7 +66,7 @@ def build_parser() -> ArgumentParser:
     length.add_argument(
         "--minutes", type=_number(float, 0.01), metavar="M", help="as many epochs as fit in M"
     )
-    train.add_argument("--size", type=_number(int, 64, 4096), metavar="S", help="image long side")
+    train.add_argument("--size", type=_number(int, 16, 4096), metavar="S", help="image long side")
     origin = train.add_mutually_exclusive_group()
     origin.add_argument("--weights", metavar="W", help="start from this checkpoint")
     origin.add_argument("--scratch", action="store_true", help="use no pretrained weights")
@@ -76,6 +77,7 @@ def build_parser() -> ArgumentParser:
         "score a checkpoint, and report on its errors",
         "--device",
         "--batch-size",
+        "--proposals",
         "--cfg-options",
     )
     test.add_argument("checkpoint", metavar="CHECKPOINT")
@@ -87,7 +89,14 @@ def build_parser() -> ArgumentParser:
         "--out", help="the report's .html file or folder (default: a new file beside CHECKPOINT)"
     )
 
-    predict = command("predict", "find objects in images and videos", "--device", "--batch-size")
+    predict = command(
+        "predict",
+        "find objects in images and videos, or answer questions",
+        "--device",
+        "--batch-size",
+        "--proposals",
+        "--cfg-options",
+    )
     predict.add_argument("checkpoint", metavar="CHECKPOINT")
     predict.add_argument(
         "inputs", metavar="INPUT", nargs="+", help="images, videos, folders, globs"
@@ -118,6 +127,37 @@ def build_parser() -> ArgumentParser:
     predict.add_argument(
         "--no-pictures", dest="pictures", action="store_false", help="draw no images or videos"
     )
+
+    proposals = command("proposals", "write a proposal file, and score it", "--device")
+    proposals.add_argument(
+        "source", metavar="SOURCE", help="selective-search, a checkpoint, or a proposal file"
+    )
+    proposals.add_argument("--data", required=True, help=f"{_DATA_HELP}; or only images")
+    proposals.add_argument("--out", metavar="FILE", help="the .pkl or .json file to write")
+    proposals.add_argument("--split", metavar="NAME", help="train, val, test or all (the default)")
+    proposals.add_argument(
+        "--max", dest="limit", type=_number(int, 1), metavar="N", help="per image (default: 2000)"
+    )
+    proposals.add_argument(
+        "--detector", metavar="CHECKPOINT", help="also this model's AP with each number of them"
+    )
+
+    compress = command("compress", "shrink a RoI head by truncated SVD", "--device", "--proposals")
+    compress.add_argument("checkpoint", metavar="CHECKPOINT")
+    compress.add_argument("--out", required=True, metavar="OUT.pth", help="the checkpoint to write")
+    compress.add_argument("--data", help="labelled images, to measure AP and speed on")
+    compress.add_argument("--split", metavar="NAME", help="as for `test`")
+    compress.add_argument(
+        "--ranks",
+        nargs=2,
+        type=_number(int, 1),
+        metavar=("FIRST", "LATER"),
+        help="of the first layer and of later ones (default: 1/4 and 1/16 of their outputs)",
+    )
+
+    ensemble = command("ensemble", "join Fast R-CNN or MultiPath checkpoints into one")
+    ensemble.add_argument("checkpoints", metavar="CHECKPOINT", nargs="+")
+    ensemble.add_argument("--out", required=True, metavar="OUT.pth", help="the checkpoint to write")
 
     convert = command("convert", "import official YOLOR weights")
     convert.add_argument("source", metavar="SOURCE", help="an official .pt file")

@@ -1,6 +1,7 @@
 """Each command's result, as text for people."""
 
 import yaml
+from terminaltables import AsciiTable
 
 from mmunified.engine.coco_metric import class_table, headline
 
@@ -29,7 +30,7 @@ def test(result: dict) -> str:
     for fate, count in result["trained_on"].items():
         if count:
             summary += f"\n{count} images that it was trained on were {fate.replace('_', ' ')}"
-    if best := result["best_threshold"]:
+    if best := result.get("best_threshold"):
         summary += (
             "\nBest F1 at --score {score:g}: precision {precision:.3f}  recall {recall:.3f}  "
             "F1 {f1:.3f}"
@@ -60,6 +61,22 @@ def predict(result: dict) -> str:
         seen += ["and"] * bool(seen) + [f"{result['frames']} frames of {result['videos']} videos"]
     counts = f"{result['detections']} detections in {' '.join(seen)}{failed}"
     return f"{counts}\n{_paths(result, 'predictions', 'pictures', 'coco', 'yolo')}"
+
+
+def _table(rows: list[dict]) -> str:
+    cells = [[f"{v:.3f}" if isinstance(v, float) else str(v) for v in row.values()] for row in rows]
+    return AsciiTable([[key.replace("_", " ") for key in rows[0]], *cells]).table
+
+
+def proposals(result: dict) -> str:
+    lines = [_table(result["scores"])] if result["scores"] else []
+    lines.append(f"{result['proposals']} proposals in {result['images']} images")
+    return "\n".join([*lines, _paths(result, "file")]).rstrip()
+
+
+def compress(result: dict) -> str:
+    rows = [{"model": name, **result[name]} for name in ("before", "after")]
+    return f"{_table(rows)}\n{_paths(result, 'checkpoint')}"
 
 
 def figure(result: dict) -> str:

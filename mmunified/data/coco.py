@@ -62,14 +62,14 @@ def _read_file(
         place = "categories"
         categories: dict[int | str, tuple[str, Any]] = {}
         for index, record in enumerate(document["categories"]):
-            place, key = f"categories[{index}]", _id(record["id"])
+            place, key = f"categories[{index}]", plain_id(record["id"])
             name = clean_name(str(record["name"]), f"{path}: {place}")
             if categories.setdefault(key, (name, record.get("supercategory")))[0] != name:
                 raise ValueError(f"id {key} is also {categories[key][0]!r}")
 
         images: dict[int | str, tuple[str, tuple[float, float] | None]] = {}
         for index, record in enumerate(document["images"]):
-            place, key = f"images[{index}]", _id(record["id"])
+            place, key = f"images[{index}]", plain_id(record["id"])
             name = str(record.get("file_name") or record.get("coco_url") or record["file_name"])
             size = float(record.get("width") or 0), float(record.get("height") or 0)
             if images.setdefault(key, (name, size if min(size) > 0 else None))[0] != name:
@@ -80,7 +80,7 @@ def _read_file(
         place = "annotations"
         for index, record in enumerate(document.get("annotations") or []):
             place = f"annotations[{index}]"
-            image_id, category = _id(record["image_id"]), _id(record["category_id"])
+            image_id, category = plain_id(record["image_id"]), plain_id(record["category_id"])
             if category not in categories:
                 raise ValueError(f"category_id {category} is not among the categories")
             used.add(category)
@@ -127,7 +127,7 @@ def _load(path: Path, expected: bool) -> Any:
         return None
 
 
-def _id(value: Any) -> int | str:
+def plain_id(value: Any) -> int | str:
     """1, 1.0 and '1' are one id."""
     if type(value) is int:
         return value

@@ -4,6 +4,7 @@ import colorsys
 import logging
 import os
 import statistics
+from pathlib import Path
 from typing import Any
 
 from mmdet.datasets import BaseDetDataset
@@ -11,6 +12,8 @@ from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
 from mmunified.data.labelled import LabelledData
+from mmunified.data.proposal_files import read_proposals
+from mmunified.data.proposal_matching import SPLIT, Named, match_proposals
 from mmunified.data.reading import read_data
 from mmunified.errors import UserError, listing
 
@@ -30,7 +33,8 @@ class FolderDataset(BaseDetDataset):
         split: 'train', 'val', 'test', 'trainval', or 'all' for every image once.
         split_seed: Chooses the validation images if the data has none.
 
-    With `metainfo=dict(classes=...)`, labels are mapped to those classes by name.
+    With `metainfo=dict(classes=...)`, labels are mapped to those classes by name. A `proposal_file`
+    may be in any format of `read_proposals`, and `{split}` in its path stands for the split.
     """
 
     def __init__(
@@ -78,6 +82,15 @@ class FolderDataset(BaseDetDataset):
             )
             for sample, image_id in zip(samples, ids, strict=True)
         ]
+
+    def load_proposals(self) -> None:
+        data, path = self._read(), os.path.join(self.data_root or "", self.proposal_file)
+        own = [Named(sample.path, sample.image_id) for sample in data.split(self.split)]
+        others = {Named(sample.path, sample.image_id) for sample in data.everything} - set(own)
+        file = read_proposals(Path(path.replace(SPLIT, self.split)))
+        matched = match_proposals(file, own, [] if SPLIT in path else list(others))
+        for info, proposals in zip(self.data_list, matched, strict=True):
+            info["proposals"] = proposals
 
     def filter_data(self) -> list[dict[str, Any]]:
         """Apply mmdet's `filter_cfg`, with its `min_size` and `filter_empty_gt`."""

@@ -15,11 +15,15 @@ from mmengine.device import get_device
 from mmengine.registry import DefaultScope
 from mmengine.structures import BaseDataElement
 
+from mmunified.data.proposal_files import PROPOSAL_STEPS, checked_proposals
 from mmunified.deploy.fold import fold
 from mmunified.deploy.inputs import ImageLike, as_bgr, in_batches
+from mmunified.deploy.narrow import narrow_when_used
 from mmunified.deploy.results import describe
 from mmunified.deploy.stored import StoredModel
 from mmunified.deploy.tiles import MIN_TILE, predict_tiled
+from mmunified.errors import UserError
+from mmunified.host.runner import merge_overrides, naming_bad_settings
 
 DEFAULT_SCORE = 0.25
 # A photograph shows one scene at any resolution, and a 48-megapixel one is 8,064 pixels wide.
@@ -29,15 +33,19 @@ LARGEST_PHOTO = 8192
 class Predictor:
     """A checkpoint, ready to call on images."""
 
-    def __init__(self, checkpoint: str | Path, device: str | None = None) -> None:
-        stored = StoredModel.read(checkpoint)
+    def __init__(self, stored: StoredModel, device: str | None = None) -> None:
         self.classes = stored.classes
         self.dataset_meta = stored.meta.get("dataset_meta", {})
         self.model: Any = fold(stored.build()).to(device or get_device())
+        narrow_when_used(self.model)
         self.detects = isinstance(self.model, BaseDetector)
         steps = get_test_pipeline_cfg(stored.cfg)
+        self.takes_proposals = any(step["type"] in PROPOSAL_STEPS for step in steps)
+        steps = [
+            s for s in steps if not s["type"].startswith("Load") or s["type"] in PROPOSAL_STEPS
+        ]
         with DefaultScope.overwrite_default_scope("mmdet"):
-            self.pipeline = Compose([s for s in steps if not s["type"].startswith("Load")])
+            self.pipeline = Compose(steps)
 
     def __call__(
         self,
@@ -45,6 +53,7 @@ class Predictor:
         score: float = DEFAULT_SCORE,
         batch_size: int = 8,
         tile: int | None = None,
+        proposals: Any = None,
     ) -> Any:
         """For one image, ``{"detections": [{"label", "score", "box"}]}``; for several, a list.
 
@@ -54,10 +63,13 @@ class Predictor:
         Args:
             tile: Searches larger images in tiles of this many pixels; 0 never does. By default,
                 only images larger than any photograph are tiled.
+            proposals: For Fast R-CNN and MultiPath, in place of their RPN's: an image's (R, 4)
+                boxes, or a dict of ``bboxes``, ``scores`` and ``masks``. Several images take a list.
         """
         if isinstance(images, ImageLike):
-            return next(self.stream([images], score, batch_size, tile))
-        return list(self.stream(images, score, batch_size, tile))
+            given = None if proposals is None else [proposals]
+            return next(self.stream([images], score, batch_size, tile, given))
+        return list(self.stream(images, score, batch_size, tile, proposals))
 
     def stream(
         self,
@@ -65,9 +77,15 @@ class Predictor:
         score: float = DEFAULT_SCORE,
         batch_size: int = 8,
         tile: int | None = None,
+        proposals: Iterable | None = None,
     ) -> Iterator[dict]:
         """The same results one by one, holding no more than a batch in memory."""
         predict = partial(self._predict, score=score, batch_size=batch_size)
+        if proposals is not None:
+            if tile or not self.takes_proposals:
+                raise UserError("Proposals are for Fast R-CNN and MultiPath, without tiles")
+            yield from predict(map(as_bgr, images), proposals=iter(proposals))
+            return
         for batch in in_batches(map(as_bgr, images), batch_size):
             tiles = [(image, self._tile_for(image, tile)) for image in batch]
             plain = predict(image for image, side in tiles if not side)
@@ -91,12 +109,17 @@ class Predictor:
         return tile if longest > tile else 0
 
     def _predict(
-        self, images: Iterable[np.ndarray], score: float, batch_size: int
+        self,
+        images: Iterable[np.ndarray],
+        score: float,
+        batch_size: int,
+        proposals: Iterator | None = None,
     ) -> Iterator[dict]:
         for batch in in_batches(images, batch_size):
             # Padding to a neighbour's size would change an image's result.
             by_shape: dict[torch.Size, dict[int, dict]] = defaultdict(dict)
-            for index, prepared in enumerate(map(self._prepare, batch)):
+            for index, image in enumerate(batch):
+                prepared = self._prepare(image, **(_next_proposals(proposals) if proposals else {}))
                 by_shape[prepared["inputs"].shape][index] = prepared
             results = {
                 index: describe(sample, self.classes, score)
@@ -105,10 +128,9 @@ class Predictor:
             }
             yield from (results[index] for index in range(len(batch)))
 
-    def _prepare(self, image: np.ndarray) -> dict:
-        return self.pipeline(
-            {"img": image, "img_shape": image.shape[:2], "ori_shape": image.shape[:2]}
-        )
+    def _prepare(self, image: np.ndarray, **more: Any) -> dict:
+        shapes = dict.fromkeys(("img_shape", "ori_shape"), image.shape[:2])
+        return self.pipeline({"img": image, **shapes, **more})
 
     @torch.no_grad()
     def _run(self, batch: list[dict]) -> list[BaseDataElement]:
@@ -116,6 +138,24 @@ class Predictor:
         return self.model.test_step(pseudo_collate(batch))
 
 
-def load(checkpoint: str | Path, device: str | None = None) -> Predictor:
-    """A callable that takes paths, arrays or PIL images. It uses a GPU if there is one."""
-    return Predictor(checkpoint, device)
+def _next_proposals(proposals: Iterator) -> dict:
+    given = next(proposals, None)
+    parts = given if isinstance(given, dict) else {"bboxes": given}
+    try:
+        return {"proposals": checked_proposals(*map(parts.get, ("bboxes", "scores", "masks")))}
+    except ValueError as error:
+        raise UserError(f"Each image needs its own proposals: {error}") from error
+
+
+def load(
+    checkpoint: str | Path, device: str | None = None, cfg_options: dict | None = None
+) -> Predictor:
+    """A callable that takes paths, arrays or PIL images. It uses a GPU if there is one.
+
+    Args:
+        cfg_options: Changes to the stored config, such as ``{"model.test_cfg.rcnn.flip": True}``.
+    """
+    stored = StoredModel.read(checkpoint)
+    merge_overrides(stored.cfg, cfg_options)
+    with naming_bad_settings():
+        return Predictor(stored, device)

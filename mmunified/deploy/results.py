@@ -5,7 +5,7 @@ from typing import Any
 
 from mmengine.structures import BaseDataElement, InstanceData
 
-from mmunified.deploy import masks
+from mmunified.ops import masks
 
 
 def describe(sample: BaseDataElement, classes: Sequence[str], threshold: float) -> dict[str, Any]:

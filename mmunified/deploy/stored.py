@@ -33,7 +33,7 @@ class StoredModel:
         if meta.get(FORMAT_KEY, FORMAT_VERSION) > FORMAT_VERSION:
             raise UserError(f"{path} was written by a newer mmunified: upgrade to read it")
         classes = meta.get("dataset_meta", {}).get("classes")
-        if "cfg" not in meta or "state_dict" not in checkpoint or not classes:
+        if "cfg" not in meta or "state_dict" not in checkpoint or classes is None:
             raise UserError(
                 f"{path} does not hold its config and class names. For an official YOLOR file, "
                 "run `mmunified convert` first"

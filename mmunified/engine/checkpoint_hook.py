@@ -18,7 +18,7 @@ from mmunified.host.runner import is_resuming, is_training
 FORMAT_KEY = "mmunified_format"
 FORMAT_VERSION = 1
 TRAINED_ON_KEY = "mmunified_images"
-RUN_FILES = ("best.pth", "last.pth", "last_checkpoint", "curves.png")
+RUN_FILES = ("best.pth", "last.pth", "last_checkpoint", "curves.png", "report.html")
 
 
 def trained_on(checkpoint: dict) -> set[int]:

@@ -1,4 +1,4 @@
-"""COCO box AP, with pycocotools' numbers, computed by hotcoco."""
+"""COCO box and mask AP, with pycocotools' numbers, computed by hotcoco."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +12,7 @@ from mmengine.evaluator import BaseMetric
 from mmengine.logging import MMLogger
 from terminaltables import AsciiTable
 
+from mmunified.engine.coco_masks import encoded_masks, mask_evaluation
 from mmunified.errors import UserError
 
 # Name, then the index of the IoU threshold and of the area range in COCO's precision array.
@@ -40,7 +41,8 @@ def _mean(precision: np.ndarray) -> float:
 class FastCocoMetric(BaseMetric):
     """Scores boxes against each sample's ``instances``, which ``PackDetInputs`` must keep.
 
-    The keys are ``CocoMetric``'s. Results per class are logged, and left in ``per_class``.
+    The keys are ``CocoMetric``'s. Results per class are logged, and left in ``per_class``. Masks
+    are scored too, if both the model and the data have them.
 
     Args:
         max_detections: COCO's limit per image and class.
@@ -69,14 +71,14 @@ class FastCocoMetric(BaseMetric):
             truth = np.column_stack([boxes, np.reshape(facts, (-1, 3))])
             corners, *rest = (found[key].cpu().numpy() for key in ("bboxes", "scores", "labels"))
             detections = np.column_stack([_to_xywh(corners), *rest])
-            self.results.append((sample["img_id"], truth, detections))
+            self.results.append((sample["img_id"], truth, detections, encoded_masks(sample)))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
         results = sorted(results, key=lambda result: result[0])  # COCO breaks ties by image id
-        image_ids, truths, detections = zip(*results, strict=True)
+        image_ids, truths, detections, masks = zip(*results, strict=True)
         if self.outfile_prefix is not None:
             self._write(image_ids, detections)
-        precision = self._precision(truths, detections)  # (IoU, recall, class, area)
+        precision = self._precision(self._box_evaluation(truths, detections))
 
         classes = self.dataset_meta["classes"]
         counts = np.stack(  # (image, class)
@@ -95,11 +97,20 @@ class FastCocoMetric(BaseMetric):
                 "detections count, so AP cannot reach 1: raise the evaluator's max_detections "
                 "and the model's test_cfg.max_per_img"
             )
-        return {f"bbox_{key}": _mean(precision[iou, :, :, area]) for key, iou, area in _SUMMARIES}
+        kinds = {"bbox": precision}
+        if all(masks):
+            kinds["segm"] = self._precision(
+                mask_evaluation(truths, detections, masks, len(classes))
+            )
+        return {
+            f"{kind}_{key}": _mean(values[iou, :, :, area])
+            for kind, values in kinds.items()
+            for key, iou, area in _SUMMARIES
+        }
 
-    def _precision(
+    def _box_evaluation(
         self, truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]
-    ) -> np.ndarray:
+    ) -> Any:
         # Images and classes are numbered from 1 here, whatever the data's own ids are.
         ids = np.arange(1, len(truths) + 1)
         classes = range(1, len(self.dataset_meta["classes"]) + 1)
@@ -115,11 +126,13 @@ class FastCocoMetric(BaseMetric):
         )
         found_in = np.repeat(ids, [len(one) for one in detections])
         table = np.column_stack([found_in, found[:, :5], found[:, 5] + 1])
-        evaluation = hotcoco.COCOeval(ground, ground.load_res(table), "bbox")
+        return hotcoco.COCOeval(ground, ground.load_res(table), "bbox")
+
+    def _precision(self, evaluation: Any) -> np.ndarray:
+        """(IoU, recall, class, area)."""
         evaluation.params.max_dets = [self.max_detections]
         evaluation.evaluate()
         evaluation.accumulate()
-        assert evaluation.eval is not None
         return np.asarray(evaluation.eval["precision"])[..., 0]
 
     def _write(self, image_ids: Sequence[int], detections: Sequence[np.ndarray]) -> None:
@@ -151,7 +164,8 @@ def class_table(per_class: dict[str, dict]) -> str:
 def headline_name(key: str) -> str | None:
     """How a result is called in summaries, or None for a loss or a finer COCO figure."""
     if key.startswith("coco/"):
-        return {"mAP": "AP", "mAP_50": "AP50", "mAP_75": "AP75"}.get(key.removeprefix("coco/bbox_"))
+        names = {"mAP": "AP", "mAP_50": "AP50", "mAP_75": "AP75", "coco/segm_mAP": "mask AP"}
+        return names.get(key.removeprefix("coco/bbox_"))
     return key if "/" in key else None
 
 

@@ -32,6 +32,11 @@ def _plain_dtype(code: str, *flags: bool) -> np.dtype:
     return dtype
 
 
+def _array_of(buffer: bytes, dtype: np.dtype, shape: tuple, order: Any) -> np.ndarray:
+    """How NumPy pickles an array from protocol 5."""
+    return np.frombuffer(buffer, _plain_dtype(dtype.str)).reshape(shape, order=order)
+
+
 def _empty_array(*placeholders: object) -> np.ndarray:
     """NumPy pickles an array as an empty one, followed by its dtype and contents."""
     return np.empty(0)
@@ -43,6 +48,9 @@ _DATA_GLOBALS: dict[str, Any] = {
     "numpy.ndarray": _empty_array,
     "numpy.core.multiarray._reconstruct": _empty_array,
     "numpy._core.multiarray._reconstruct": _empty_array,
+    "numpy.core.numeric._frombuffer": _array_of,
+    "numpy._core.numeric._frombuffer": _array_of,
+    "builtins.bytes": lambda: b"",  # the content of an empty array, before protocol 3
     "_codecs.encode": codecs.encode,
     "builtins.set": set,
     "collections.Counter": Counter,
@@ -84,6 +92,18 @@ def read_checkpoint(path: str | Path, stand_ins: Mapping[str, Any] | None = None
         kind = type(checkpoint).__name__
         raise UserError(f"{path} holds a {kind}. Give a checkpoint, which holds a dict.")
     return checkpoint
+
+
+def read_pickle(content: bytes, path: Path, stand_ins: Mapping[str, Any]) -> Any:
+    """The containers and arrays in a plain pickle from `path`. `stand_ins` are as above."""
+    try:
+        return _pickle_module({**_DATA_GLOBALS, **stand_ins}).load(io.BytesIO(content))
+    except UnsafeContent as error:
+        raise UserError(
+            f"{path} was not loaded: it holds {error}, which could run code."
+        ) from error
+    except Exception as error:
+        raise UserError(f"{path} is truncated or damaged. Write or copy it again.") from error
 
 
 def _read_content(path: Path) -> bytes:

@@ -1,11 +1,12 @@
 """Mixed precision on any device. MMEngine's ``AmpOptimWrapper`` refuses a CPU."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from mmdet.registry import OPTIM_WRAPPERS
+from mmengine.model import BaseModel
 from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from torch import Tensor, nn
 
@@ -22,6 +23,32 @@ def fastest_dtype(device: torch.device) -> torch.dtype:
         # Older PyTorch cannot tell.
         native = device.type == "cpu" and getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
     return torch.bfloat16 if native else torch.float32
+
+
+def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager:
+    return nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype)
+
+
+class MixedPrecisionModel(BaseModel):
+    """A model that validates and predicts in its ``test_dtype``, whichever tool calls it.
+
+    It must keep its own box arithmetic in float32.
+    """
+
+    test_dtype = "auto"
+
+    def _test_precision(self) -> AbstractContextManager:
+        check_choice("test_dtype", self.test_dtype, ("auto", "bfloat16", "float32"))
+        device, name = next(self.parameters()).device, self.test_dtype
+        return autocast(device, fastest_dtype(device) if name == "auto" else getattr(torch, name))
+
+    def val_step(self, data: Any) -> list:
+        with self._test_precision():
+            return super().val_step(data)
+
+    def test_step(self, data: Any) -> list:
+        with self._test_precision():
+            return super().test_step(data)
 
 
 @OPTIM_WRAPPERS.register_module()
@@ -56,7 +83,5 @@ class MixedPrecisionOptimWrapper(AmpOptimWrapper):
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
-        full = self.cast_dtype == torch.float32
-        autocast = nullcontext() if full else torch.autocast(self.device.type, self.cast_dtype)
-        with OptimWrapper.optim_context(self, model), autocast:
+        with OptimWrapper.optim_context(self, model), autocast(self.device, self.cast_dtype):
             yield

@@ -8,6 +8,7 @@ import traceback
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from inspect import signature
 from typing import Any
 from unittest.mock import patch
 
@@ -38,6 +39,25 @@ def is_training(runner: Runner) -> bool:
     return not isinstance(runner._train_loop, dict | None)
 
 
+# Top-level settings that MMEngine's runner reads, whether or not a config has them.
+_RUNNER_KEYS = {
+    *signature(Runner).parameters,
+    *("compile", "sync_bn", "find_unused_parameters", "model_wrapper_cfg"),
+    *("activation_checkpointing", "efficient_conv_bn_eval"),
+}
+
+
+def merge_overrides(cfg: Config, options: dict | None) -> None:
+    """MMEngine takes any name, so a mistyped one would do nothing."""
+    for key in options or {}:
+        if key.partition(".")[0] not in {*cfg, *_RUNNER_KEYS}:
+            raise UserError(f"--cfg-options {key}: the config has no {key.partition('.')[0]}")
+    try:
+        cfg.merge_from_dict(options or {})
+    except (KeyError, TypeError, IndexError) as error:
+        raise UserError(f"--cfg-options does not fit the config: {error}") from error
+
+
 _CHATTER = re.compile("will be deprecated|is skipped since|is duplicate|is the alias of")
 _stock_load = CheckpointLoader.load_checkpoint
 
@@ -53,7 +73,7 @@ def _load_without_code(filename: str, *arguments: Any, **options: Any) -> dict:
 
 
 @contextmanager
-def _naming_bad_settings() -> Iterator[None]:
+def naming_bad_settings() -> Iterator[None]:
     """A mistake in a config surfaces while a component or a loader is being built."""
     try:
         yield
@@ -80,7 +100,7 @@ def quiet_runner(cfg: Config) -> Iterator[Runner]:
     if cfg.get("visualizer"):
         cfg.visualizer = {**cfg.visualizer, "name": cfg.experiment_name}
     with (
-        _naming_bad_settings(),
+        naming_bad_settings(),
         patch.object(CheckpointLoader, "load_checkpoint", _load_without_code),
     ):
         with redirect_stdout(io.StringIO()), patch.object(Runner, "dump_config"):

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-import pycocotools.mask
 import torch
 from mmdet.models import TwoStageDetector
 from mmdet.registry import MODELS
@@ -16,6 +14,8 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 
 from mmunified.errors import UserError, check_choice
+from mmunified.host.precision import MixedPrecisionModel
+from mmunified.ops import masks
 from mmunified.rcnn import views
 from mmunified.rcnn.detections import localise, select
 
@@ -26,7 +26,7 @@ _TEST_SETTINGS = (
 
 
 @MODELS.register_module()
-class RegionDetector(TwoStageDetector):
+class RegionDetector(TwoStageDetector, MixedPrecisionModel):
     """Scores the proposals that a sample brings or, if it has none, those of a built-in RPN.
 
     Beside given proposals the RPN learns from detached features, so the rest trains as published
@@ -35,12 +35,16 @@ class RegionDetector(TwoStageDetector):
     Args:
         ensemble: More detectors with the same classes and preprocessing, whose scores and boxes for
             this one's proposals are averaged with its own.
+        test_dtype: "auto" is bfloat16 where the hardware has it. Also "bfloat16" or "float32".
         settings: Those of ``TwoStageDetector``. ``train_cfg.frozen_trunk_steps`` is the length of
             the first training phase. docs/rcnn.md lists the settings of ``test_cfg.rcnn``.
     """
 
-    def __init__(self, ensemble: Sequence[ConfigType] = (), **settings: Any) -> None:
+    def __init__(
+        self, ensemble: Sequence[ConfigType] = (), test_dtype: str = "auto", **settings: Any
+    ) -> None:
         super().__init__(**settings)
+        self.test_dtype = test_dtype
         self.ensemble: Any = nn.ModuleList(map(MODELS.build, ensemble))
         for key in self.test_cfg.rcnn:
             check_choice("test_cfg.rcnn's key", key, _TEST_SETTINGS)
@@ -123,8 +127,7 @@ class RegionDetector(TwoStageDetector):
         if rescale:
             found.bboxes /= limits.new_tensor(sample.scale_factor).repeat(2)
             if "proposal_masks" in sample:
-                own = [sample.proposal_masks[row % len(proposals)] for row in rows.tolist()]
-                found.masks = _bitmaps(own, sample.ori_shape).to(image.device)
+                found.masks = _masks_of(sample, rows % max(len(proposals), 1))
         return found
 
     def _scorers(
@@ -142,15 +145,17 @@ class RegionDetector(TwoStageDetector):
         return [view(image), *([views.mirrored(view, image)] if cfg.get("flip") else [])]
 
 
+def _masks_of(sample: DetDataSample, rows: Tensor) -> Tensor:
+    """(D, H, W) bool: the masks of some proposals, in the original image."""
+    shape = sample.ori_shape[:2]
+    bitmaps = torch.zeros(len(rows), *shape, dtype=torch.bool)
+    for bitmap, row in zip(bitmaps.numpy(), rows.tolist(), strict=True):
+        bitmap[:] = masks.decode(masks.run_lengths(sample.proposal_masks[row], *shape))
+    return bitmaps.to(rows.device)
+
+
 @MODELS.register_module("RegionTestAugmentation")
 def with_refinements(module: ConfigType, **refinements: Any) -> nn.Module:
     """The ``tta_model`` of mmdet's ``--tta``: the same detector, with more of ``test_cfg.rcnn``."""
     test_cfg = {**module["test_cfg"], "rcnn": {**module["test_cfg"]["rcnn"], **refinements}}
     return MODELS.build(type(module)({**module, "test_cfg": test_cfg}))
-
-
-def _bitmaps(masks: list[dict], shape: Sequence[int]) -> Tensor:
-    """(D, H, W) bool from COCO's run-length encoding."""
-    if not masks:
-        return torch.zeros(0, *shape[:2], dtype=torch.bool)
-    return torch.from_numpy(np.moveaxis(pycocotools.mask.decode(masks), 2, 0).astype(bool))

@@ -11,7 +11,8 @@ from mmunified.deploy.stored import StoredModel
 from mmunified.engine.curves import Curves
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.runner import quiet_runner
-from mmunified.workflows.own_data import use_data
+from mmunified.workflows.own_data import use_data, use_proposals
+from mmunified.workflows.pretraining import evaluate_encoder
 from mmunified.workflows.report.analysis import Analysis
 from mmunified.workflows.report.matching import MatchRecorder
 from mmunified.workflows.report.page import report_path, write_report
@@ -26,6 +27,7 @@ def evaluate(
     cfg_options: dict | None = None,
     out: str | Path | None = None,
     curves_from: str | Path | None = None,
+    proposals: str | Path | None = None,
 ) -> dict:
     """The ``metrics``, overall and ``per_class``, on a split: by default test, else val.
 
@@ -34,8 +36,11 @@ def evaluate(
     Args:
         out: The report's HTML file, or its folder; by default that of the checkpoint.
         curves_from: A later checkpoint of the same run, whose training curves go further.
+        proposals: A proposal file to use in place of the model's RPN.
     """
     stored = StoredModel.read(checkpoint)
+    if stored.cfg.model.type == "CPC":
+        return evaluate_encoder(checkpoint, data, split)
     cfg = _test_config(stored)
     # Data without a validation split is split again as it was for training.
     seed = next((p["split_seed"] for p in components(stored.cfg) if "split_seed" in p), 0)
@@ -49,6 +54,8 @@ def evaluate(
     leave_out = has_no_splits and not split and unseen
     if leave_out:
         dataset.indices = unseen
+    if proposals:
+        use_proposals(cfg, proposals)
     if batch_size:
         cfg.test_dataloader.batch_size = batch_size
     merge_options(cfg, cfg_options)

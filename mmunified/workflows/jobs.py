@@ -4,6 +4,7 @@ from collections.abc import Callable, Sized
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from mmdet.registry import DATASETS
 from mmengine.config import Config
 
 from mmunified.cpc.folder import read_images
@@ -11,10 +12,8 @@ from mmunified.data import read_data
 from mmunified.data.images import read_image
 from mmunified.deploy import load
 from mmunified.workflows import pretraining, settings
-from mmunified.workflows.drawing import contact_sheet, fit_to_cell, write_image
-from mmunified.workflows.evaluate import evaluate
+from mmunified.workflows.drawing import contact_sheet, draw_result, fit_to_cell, write_image
 from mmunified.workflows.own_data import use_data
-from mmunified.workflows.predict import draw_detections
 
 _PICTURED_IMAGES = 8
 
@@ -32,31 +31,31 @@ class Job(NamedTuple):
     read: Callable[[str | Path], Data]
     use_data: Callable[[Config, str | Path], Data]
     set_size: Callable[[Config, int], None]
-    evaluate: Callable[[Path, str | Path, str], dict]  # checkpoint, data, split
     draw_samples: Callable[[Path, Config, Path], None]  # checkpoint, its config, the picture
 
 
 def _draw_detections(checkpoint: Path, cfg: Config, path: Path) -> None:
-    dataset = cfg.val_dataloader.dataset
-    samples = read_data(dataset.source, seed=dataset.split_seed).split(dataset.split)
+    dataset = DATASETS.build({**cfg.val_dataloader.dataset, "pipeline": []})
     predictor = load(checkpoint)
     cells = []
-    for sample in samples[:: max(1, len(samples) // _PICTURED_IMAGES)][:_PICTURED_IMAGES]:
-        image = read_image(sample.path)
+    for index in range(0, len(dataset), max(1, len(dataset) // _PICTURED_IMAGES))[
+        :_PICTURED_IMAGES
+    ]:
+        info = dataset.get_data_info(index)
+        image = read_image(info["img_path"])
         cell = fit_to_cell(image)  # before drawing, so that the tags stay sharp
-        detections = predictor(image)["detections"]
-        for one in detections:
+        result = predictor(image, tile=0, proposals=info.get("proposals"))
+        for one in result["detections"]:
             one["box"] = [value * cell.shape[1] / image.shape[1] for value in one["box"]]
-        cells.append(draw_detections(cell, detections, predictor.classes))
+        cells.append(draw_result(cell, result, predictor.classes))
     write_image(path, contact_sheet(cells))
 
 
-DETECTION = Job(read_data, use_data, settings.set_size, evaluate, _draw_detections)
+DETECTION = Job(read_data, use_data, settings.set_size, _draw_detections)
 PRETRAINING = Job(
     read_images,
     pretraining.use_images,
     pretraining.set_size,
-    pretraining.evaluate_encoder,
     pretraining.draw_neighbours,
 )
 

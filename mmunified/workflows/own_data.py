@@ -8,8 +8,16 @@ from pathlib import Path
 from mmengine.config import Config
 
 from mmunified.data import LabelledData, read_data
+from mmunified.data.proposal_files import PROPOSAL_STEPS
 from mmunified.errors import UserError
-from mmunified.workflows.settings import as_list, components, limit_workers, set_epochs
+from mmunified.workflows.settings import (
+    LOADERS,
+    as_list,
+    components,
+    count_epochs,
+    limit_workers,
+    set_epochs,
+)
 
 DATA_VARIABLE = "MMUNIFIED_DATA"
 
@@ -43,15 +51,29 @@ def use_data(
         for part in components(settings):
             if "num_classes" in part and name not in ("backbone", "rpn_head"):
                 part["num_classes"] = len(data.classes)
+    saving = cfg.get("default_hooks", {}).get("checkpoint", {})
+    if saving.get("metric", "").startswith("pascal_voc/"):
+        del saving["metric"]
     limit_workers(cfg)
     if cfg.get("train_dataloader"):
         if cfg.model.get("bbox_head", {}).get("type") == "YOLORHead":
             cfg.default_hooks.setdefault("anchors", {"type": "AnchorFitHook"})
         default = cfg.pop("default_length", None)
+        if default and "max_iters" in cfg.train_cfg:
+            count_epochs(cfg, default.epochs)
         if "train" in data.splits and default and default.epochs == cfg.train_cfg.get("max_epochs"):
             steps = steps_per_epoch(cfg, data)
             set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
     return data
+
+
+def use_proposals(cfg: Config, path: str | Path) -> None:
+    """Gives every data set of ``cfg`` a proposal file."""
+    for loader in filter(None, map(cfg.get, LOADERS)):
+        kinds = {part.get("type"): part for part in components(loader)}
+        if kinds.keys().isdisjoint(PROPOSAL_STEPS):
+            raise UserError("--proposals is for Fast R-CNN and MultiPath. This model takes none")
+        kinds["FolderDataset"]["proposal_file"] = os.path.abspath(path)
 
 
 def steps_per_epoch(cfg: Config, data: LabelledData) -> int:
@@ -64,7 +86,9 @@ def _replace_dataset(
     holder = loader
     while "dataset" in holder["dataset"]:  # Wrappers stay.
         holder = holder["dataset"]
-    pipeline = holder["dataset"].get("pipeline", [])
+    pipeline = next(
+        (part["pipeline"] for part in components(holder["dataset"]) if "pipeline" in part), []
+    )
     holder["dataset"] = {
         "type": "FolderDataset",
         "source": str(data.source),
@@ -82,8 +106,4 @@ def _replace_dataset(
 
 def _own_metric(metric: dict) -> dict:
     """The metric without its ties to another data set's files."""
-    if metric["type"] not in ("CocoMetric", "VOCMetric"):
-        return metric
-    if "segm" in as_list(metric.get("metric")):
-        return {"type": "CocoMetric", "metric": metric["metric"]}
-    return {"type": "FastCocoMetric"}
+    return {"type": "FastCocoMetric"} if metric["type"] in ("CocoMetric", "VOCMetric") else metric

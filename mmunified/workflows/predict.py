@@ -4,15 +4,17 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 from tqdm import tqdm
 
 from mmunified.data.images import read_image
+from mmunified.data.proposal_files import Proposals, read_proposals
+from mmunified.data.proposal_matching import Named, match_proposals
 from mmunified.deploy.predictor import DEFAULT_SCORE, Predictor, load
 from mmunified.errors import UserError, check_choice, listing
-from mmunified.workflows.drawing import draw_result
 from mmunified.workflows.prediction import outputs
 from mmunified.workflows.prediction.coco_ids import CocoIds
 from mmunified.workflows.prediction.outputs import Frame
@@ -30,6 +32,8 @@ def predict(
     formats: Sequence[str] = (),
     annotations: str | Path | None = None,
     pictures: bool = True,
+    proposals: str | Path | None = None,
+    cfg_options: dict | None = None,
 ) -> dict:
     """Writes ``predictions.json`` and, in the inputs' own folder structure, a picture of each.
 
@@ -40,6 +44,7 @@ def predict(
         tile: As for ``Predictor``.
         formats: Also writes these: "coco", "yolo".
         annotations: Writes COCO results with the ids of this COCO file.
+        proposals: A proposal file that names the images.
     """
     out = Path(out)
     for name in formats:
@@ -47,7 +52,8 @@ def predict(
     sources = find_sources(inputs, out)
     if pictures:
         refuse_overwriting(sources, out, is_earlier_output=(out / outputs.LISTING).is_file())
-    predictor = load(checkpoint)
+    given = _proposals_by_path(Path(proposals), sources) if proposals else None
+    predictor = load(checkpoint, cfg_options=cfg_options)
     ids = _coco_ids(predictor, sources, annotations) if annotations or "coco" in formats else None
 
     failed: list[dict] = []
@@ -55,8 +61,10 @@ def predict(
     files: list[outputs.Output] = []
     pending: deque[Frame] = deque()
 
+    waiting: deque[Proposals] = deque()
+
     def images() -> Iterator[np.ndarray]:
-        advise = tile is None
+        advise = tile is None and not given
         for frame in _readable_frames(sources, failed):
             if advise and (side := predictor.suggested_tile(frame.image)):
                 advise = False
@@ -65,10 +73,13 @@ def predict(
                     f"--tile {side} finds small objects in it; --tile 0 looks only at the whole."
                 )
             pending.append(frame)
+            if given:
+                waiting.append(given[frame.source.path])
             yield frame.image
 
     with ExitStack() as stack:
-        for result in predictor.stream(images(), score, batch_size, tile):
+        in_turn = (waiting.popleft() for _ in count()) if given else None
+        for result in predictor.stream(images(), score, batch_size, tile, in_turn):
             # Not before the first result: a run that fails at once leaves an earlier one whole.
             files = files or _open_outputs(stack, out, predictor.classes, pictures, ids, formats)
             frame = pending.popleft()
@@ -84,11 +95,10 @@ def predict(
     return {**counts, **paths, "failed": failed}
 
 
-def draw_detections(
-    image: np.ndarray, detections: list[dict], classes: Sequence[str]
-) -> np.ndarray:
-    """A copy of the image with a predictor's detections drawn on it."""
-    return draw_result(image, {"detections": detections}, classes)
+def _proposals_by_path(file: Path, sources: list[Source]) -> dict[Path, Proposals]:
+    paths = [source.path for source in sources]
+    found = match_proposals(read_proposals(file), [Named(path) for path in paths])
+    return dict(zip(paths, found, strict=True))
 
 
 def _say(message: str) -> None:

@@ -16,6 +16,7 @@ from mmunified.host.safe_config import config_text, parse_config
 from mmunified.workflows import settings
 from mmunified.workflows.jobs import Data, job_for
 from mmunified.workflows.own_data import DATA_VARIABLE
+from mmunified.workflows.writing import writing_to
 from mmunified.workflows.zoo import load_config
 
 _HEADER = "# Written by `mmunified train`, which reads it again on --resume.\n"
@@ -96,8 +97,5 @@ def is_foreign(path: Path) -> bool:
 
 
 def write_config(cfg: Config, path: Path) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
+    with writing_to(path):
         path.write_text(_HEADER + config_text(cfg), "utf-8")
-    except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}. Choose another --out") from error

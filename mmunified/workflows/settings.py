@@ -4,25 +4,18 @@ import math
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from inspect import signature
 from typing import Any
 
 import numpy as np
 import torch
 from mmdet.registry import TRANSFORMS
 from mmengine.config import Config
-from mmengine.runner import Runner
 
 from mmunified.errors import UserError
+from mmunified.host.runner import merge_overrides
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 VALIDATIONS = 10  # in a run
-# Top-level settings that MMEngine's runner reads, whether or not a config has them.
-_RUNNER_KEYS = {
-    *signature(Runner).parameters,
-    *("compile", "sync_bn", "find_unused_parameters", "model_wrapper_cfg"),
-    *("activation_checkpointing", "efficient_conv_bn_eval"),
-}
 _SIZE_KEYS = {"size", "scale", "scales", "img_scale", "crop_size", "border"}
 
 
@@ -55,7 +48,7 @@ def set_size(cfg: Config, size: int) -> None:
     # One step can stand in several pipelines.
     for step, key in {(id(step), key): (step, key) for step, key in _sizes(cfg)}.values():
         step[key] = scaled(step[key])
-    if size % 32 and cfg.model.type != "YOLOR":  # which pads by itself
+    if size % 32 and cfg.model.type not in ("YOLOR", "RegionDetector"):  # which take any size
         preprocessor = cfg.model.get("data_preprocessor", {})
         preprocessor["pad_size_divisor"] = max(32, preprocessor.get("pad_size_divisor", 1))
 
@@ -70,6 +63,18 @@ def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:
             for key in _SIZE_KEYS & step.keys():
                 if np.asarray(step[key]).dtype.kind == "i":  # not a share, a range or None
                     yield step, key
+
+
+def count_epochs(cfg: Config, epochs: int) -> None:
+    """Turns a run that counts steps, with drops of the rate, into one of ``epochs``."""
+    for scheduler in as_list(cfg.get("param_scheduler")):
+        if "milestones" in scheduler:
+            shares = [step / cfg.train_cfg.max_iters for step in scheduler["milestones"]]
+            scheduler.update(by_epoch=True, milestones=[round(s * epochs) for s in shares])
+    cfg.train_cfg.pop("max_iters")
+    cfg.train_cfg.update(type="EpochBasedTrainLoop", max_epochs=epochs, val_interval=1)
+    cfg.train_dataloader.sampler.type = "DefaultSampler"
+    cfg.log_processor.by_epoch = cfg.default_hooks.logger.log_metric_by_epoch = True
 
 
 def set_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:
@@ -124,13 +129,7 @@ def unfreeze(cfg: Config) -> None:
 
 def merge_options(cfg: Config, options: dict | None) -> None:
     """Applies mmdet's ``--cfg-options``."""
-    for key in options or {}:
-        if key.partition(".")[0] not in {*cfg, *_RUNNER_KEYS}:
-            raise UserError(f"--cfg-options {key}: the config has no {key.partition('.')[0]}")
-    try:
-        cfg.merge_from_dict(options or {})
-    except (KeyError, TypeError, IndexError) as error:
-        raise UserError(f"--cfg-options does not fit the config: {error}") from error
+    merge_overrides(cfg, options)
     for loader in filter(None, map(cfg.get, LOADERS)):
         if not loader.get("num_workers"):
             loader["persistent_workers"] = False

@@ -11,7 +11,9 @@ from mmunified.engine.checkpoint_hook import RUN_FILES
 from mmunified.errors import UserError
 from mmunified.host.runner import quiet_runner
 from mmunified.workflows import run_config, settings
+from mmunified.workflows.evaluate import evaluate
 from mmunified.workflows.jobs import job_for
+from mmunified.workflows.own_data import use_proposals
 from mmunified.workflows.pacing import epochs_within
 
 
@@ -27,6 +29,7 @@ def train(
     resume: bool = False,
     batch_size: int | None = None,
     seed: int = 0,
+    proposals: str | Path | None = None,
     cfg_options: dict | None = None,
 ) -> dict:
     """Trains, and returns the best checkpoint's path and its validation results.
@@ -48,6 +51,8 @@ def train(
             raise UserError(f"{out / 'config.py'} would be overwritten: choose another --out")
         cfg, found = run_config.new_config(model, data, size, weights, scratch, batch_size, seed)
         _say(found.report())
+        if proposals:
+            use_proposals(cfg, proposals)
         if epochs:
             run_config.set_epochs(cfg, epochs, found)
         settings.merge_options(cfg, cfg_options)
@@ -58,8 +63,16 @@ def train(
             run_config.set_epochs(cfg, epochs, found)
     planned, best_epoch = _run(cfg, out, resuming)
 
-    best, job = out / "best.pth", job_for(cfg)
-    job.draw_samples(best, cfg, out / "samples.jpg")
+    best, validated = out / "best.pth", cfg.val_dataloader.dataset
+    job_for(cfg).draw_samples(best, cfg, out / "samples.jpg")
+    validation = evaluate(
+        best,
+        data,
+        validated.split,
+        out=out / "report.html",
+        curves_from=out / "last.pth",
+        proposals=validated.get("proposal_file"),
+    )
     return {
         "checkpoint": str(best),
         "config": str(out / "config.py"),
@@ -67,7 +80,7 @@ def train(
         "samples": str(out / "samples.jpg"),
         "epochs": planned,
         "best_epoch": best_epoch,
-        "validation": job.evaluate(best, data, cfg.val_dataloader.dataset.split),
+        "validation": validation,
         "seconds": time.monotonic() - start,
     }
 

@@ -65,7 +65,10 @@ class AnchorFitHook(Hook):
             fitted = fit_anchors(sizes, *current.shape[:2])
             after = coverage(sizes, fitted, head.assigner.max_ratio)
             message = f"The anchors cover {before:.1%} of the training boxes"
-            enough = self.min_loaded_coverage if has_loaded_weights(runner) else self.min_coverage
+            trained = has_loaded_weights(runner) and not runner.message_hub.get_info(
+                "loaded_encoder"
+            )
+            enough = self.min_loaded_coverage if trained else self.min_coverage
             if before < min(enough, after):
                 head.anchors.copy_(fitted)
                 refitted = fitted.round().int().tolist()

@@ -1,14 +1,32 @@
 """Masks as COCO's compressed run lengths: ``{"size": [height, width], "counts": text}``."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import cv2
 import numpy as np
 from pycocotools import mask as coco
 
+from mmunified.errors import UserError
+
 
 def encode(mask: np.ndarray) -> dict:
     return _as_text(coco.encode(np.asfortranarray(mask, np.uint8)))
+
+
+def run_lengths(mask: Any, height: int, width: int) -> dict:
+    """From COCO's polygons, or from either of its run-length encodings."""
+    if isinstance(mask, list):
+        polygons = [polygon for polygon in mask if len(polygon) >= 6] or [[0.0] * 6]
+        return union(coco.frPyObjects(polygons, height, width))
+    if tuple(mask["size"]) != (height, width):
+        raise UserError(
+            f"A mask's height and width are {mask['size']}, and its image's {[height, width]}: "
+            "make the masks from these images"
+        )
+    if isinstance(mask["counts"], list):
+        mask = coco.frPyObjects(mask, height, width)
+    return mask if isinstance(mask["counts"], str) else _as_text(mask)
 
 
 def decode(mask: dict) -> np.ndarray:

@@ -1,0 +1,121 @@
+"""`mmunified compress`: truncated SVD of a RoI head, and what it costs."""
+
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mmengine.config import Config
+from torch import nn
+
+from mmunified.data import read_data
+from mmunified.data.images import read_image
+from mmunified.data.proposal_files import checked_proposals
+from mmunified.deploy import load
+from mmunified.deploy.stored import StoredModel
+from mmunified.engine.coco_metric import headline_name
+from mmunified.errors import UserError
+from mmunified.rcnn.low_rank import factorise, hidden_layers
+from mmunified.workflows.evaluate import evaluate
+from mmunified.workflows.storing import new_checkpoint_path, write_checkpoint
+
+_SHARES = 1024 / 4096, 256 / 4096  # the published ranks of fc6 and fc7, by their outputs
+_SMALLEST_DEFAULT_RANK = 64
+_TIMED_PASSES = 5
+
+
+def compress(
+    checkpoint: str | Path,
+    out: str | Path,
+    data: str | Path | None = None,
+    split: str | None = None,
+    ranks: Sequence[int] | None = None,
+    proposals: str | Path | None = None,
+) -> dict:
+    """Writes ``out``, and returns the size, speed and, with ``data``, AP ``before`` and ``after``.
+
+    Args:
+        ranks: For the layers that read pooled features, and for the later ones.
+    """
+    out = new_checkpoint_path(out)
+    if data:
+        read_data(data)  # A mistake shows before the long part.
+    path, chosen, counts = _write_compressed(Path(checkpoint), out, ranks)
+    result: dict[str, Any] = {**path, "ranks": chosen}
+    for name, file, count in zip(("before", "after"), (Path(checkpoint), out), counts, strict=True):
+        result[name] = {"parameters": count, "weights_MB": round(4 * count / 1e6)}
+        result[name]["ms_per_image"] = round(1000 * _seconds(file, data), 1)
+        if data:
+            with tempfile.TemporaryDirectory() as report:
+                metrics = evaluate(file, data, split, out=report, proposals=proposals)["metrics"]
+            result[name] |= {headline_name(k): v for k, v in metrics.items() if headline_name(k)}
+    return result
+
+
+def _write_compressed(
+    checkpoint: Path, out: Path, ranks: Sequence[int] | None
+) -> tuple[dict, dict[str, int], list[int]]:
+    """The new files, the rank of each layer, and the parameter counts before and after."""
+    stored = StoredModel.read(checkpoint)
+    model, state, chosen = stored.build(), dict(stored.state_dict), {}
+    before = after = sum(parameter.numel() for parameter in model.parameters())
+    for prefix, settings in _box_heads(stored.cfg.model):
+        if settings["type"] == "LowRankHead":
+            raise UserError(f"{checkpoint} is compressed already: start from the original")
+        own = {}
+        for name, layer in hidden_layers(model.get_submodule(prefix)).items():
+            rank, key = _rank(layer, ranks), f"{prefix}.{name}"
+            saved = layer.weight.numel() - rank * sum(layer.weight.shape)
+            if saved > 0:
+                own[name] = chosen[key] = rank
+                after -= saved
+                del state[f"{key}.weight"], state[f"{key}.bias"]
+                state |= {f"{key}.{part}": x for part, x in factorise(layer, rank).items()}
+        wrapped = dict(settings)
+        settings.clear()
+        settings.update(type="LowRankHead", wraps=wrapped, ranks=own)
+    if not chosen:
+        raise UserError(
+            f"{checkpoint} has no fully connected layer in a RoI head that these ranks would "
+            "shrink. Give a two-stage detector, or lower --ranks"
+        )
+    return write_checkpoint(out, stored.cfg, state, stored.meta), chosen, [before, after]
+
+
+def _box_heads(model: Config, prefix: str = "") -> Iterator[tuple[str, dict]]:
+    """The name and settings of each box head: a cascade and an ensemble have several."""
+    heads = (model.get("roi_head") or {}).get("bbox_head") or []
+    if isinstance(heads, dict):
+        yield f"{prefix}roi_head.bbox_head", heads
+    else:
+        yield from ((f"{prefix}roi_head.bbox_head.{n}", head) for n, head in enumerate(heads))
+    for index, member in enumerate(model.get("ensemble", ())):
+        yield from _box_heads(member, f"{prefix}ensemble.{index}.")
+
+
+def _rank(layer: nn.Linear, ranks: Sequence[int] | None) -> int:
+    is_later = layer.in_features <= layer.out_features
+    if ranks:
+        return ranks[is_later]
+    return max(_SMALLEST_DEFAULT_RANK, round(layer.out_features * _SHARES[is_later]))
+
+
+def _seconds(checkpoint: Path, data: str | Path | None) -> float:
+    """The median time to predict on one image, from the data or of noise."""
+    random, predictor = np.random.default_rng(0), load(checkpoint)
+    image = random.integers(256, size=(480, 640, 3), dtype=np.uint8)
+    if data:
+        image = read_image(read_data(data).everything[0].path)
+    given = None
+    if not predictor.model.with_rpn:
+        corners = np.sort(random.random((400, 2, 2)), axis=1) * image.shape[1::-1]
+        given = checked_proposals(corners.reshape(-1, 4))
+    times = []
+    for _ in range(1 + _TIMED_PASSES):
+        start = time.perf_counter()
+        predictor(image, tile=0, proposals=given)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times[1:])
