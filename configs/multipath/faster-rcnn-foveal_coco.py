@@ -1,4 +1,4 @@
-# mmdet's Faster R-CNN with MultiPath's extractor. Four towers of 64 fill its box head's 256 channels.
+# mmdet's Faster R-CNN with MultiPath's extractor. Four towers of 64 make the head's 256.
 _base_ = "mmdet::faster_rcnn/faster-rcnn_r50_fpn_1x_coco.py"
 custom_imports = dict(imports=["mmunified"])
 

@@ -64,7 +64,7 @@ class Predictor:
             tile: Searches larger images in tiles of this many pixels; 0 never does. By default,
                 only images larger than any photograph are tiled.
             proposals: For Fast R-CNN and MultiPath, in place of their RPN's: an image's (R, 4)
-                boxes, or a dict of ``bboxes``, ``scores`` and ``masks``. Several images take a list.
+                boxes, or a dict of ``bboxes``, ``scores`` and ``masks``. A list for several.
         """
         if isinstance(images, ImageLike):
             given = None if proposals is None else [proposals]

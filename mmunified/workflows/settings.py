@@ -16,6 +16,7 @@ from mmunified.host.runner import merge_overrides
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 VALIDATIONS = 10  # in a run
+_TAKE_ANY_SIZE = ("YOLOR", "YOLORMultiPath", "RegionDetector")
 _SIZE_KEYS = {"size", "scale", "scales", "img_scale", "crop_size", "border"}
 
 
@@ -48,7 +49,7 @@ def set_size(cfg: Config, size: int) -> None:
     # One step can stand in several pipelines.
     for step, key in {(id(step), key): (step, key) for step, key in _sizes(cfg)}.values():
         step[key] = scaled(step[key])
-    if size % 32 and cfg.model.type not in ("YOLOR", "RegionDetector"):  # which take any size
+    if size % 32 and cfg.model.type not in _TAKE_ANY_SIZE:
         preprocessor = cfg.model.get("data_preprocessor", {})
         preprocessor["pad_size_divisor"] = max(32, preprocessor.get("pad_size_divisor", 1))
 

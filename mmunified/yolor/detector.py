@@ -70,7 +70,7 @@ class YOLOR(SingleStageDetector):
         )
         self.backbone = MODELS.build(backbone)
         self.neck = MODELS.build({"in_channels": _output_widths(self.backbone), **neck})
-        widths = _output_widths(self.backbone, self.neck)
+        self.widths = widths = _output_widths(self.backbone, self.neck)
         self.bbox_head = MODELS.build(
             {"in_channels": widths, "train_cfg": train_cfg, "test_cfg": test_cfg, **bbox_head}
         )
@@ -105,10 +105,17 @@ class YOLOR(SingleStageDetector):
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
         features = self.extract_feat(batch_inputs)
-        losses = self.bbox_head.loss(features, batch_data_samples)
+        losses = self._losses(features, batch_data_samples)
         for head in self.task_heads.values():
             losses.update(head.loss(head(features), batch_data_samples))
         return losses
+
+    def _losses(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
+        return self.bbox_head.loss(features, samples)
+
+    def _candidates(self, features: Sequence[Tensor], maps: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Boxes and scores before NMS. A second stage overrides this and ``_losses``."""
+        return self.bbox_head.candidates(maps)
 
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
@@ -162,7 +169,7 @@ class YOLOR(SingleStageDetector):
         left, top = columns // 2, rows // 2
         features = self.extract_feat(self._pad(images, (left, columns - left, top, rows - top)))
         (maps,) = self.bbox_head(features)
-        boxes, scores = self.bbox_head.candidates(maps)
+        boxes, scores = self._candidates(features, maps)
         origin = boxes.new_tensor([left, top] * 2)
         zoom = boxes.new_tensor([images.shape[-1] / width, images.shape[-2] / height] * 2)
         boxes = (boxes - origin) / zoom
