@@ -3,6 +3,7 @@ _base_ = "./multipath-vgg16_coco.py"
 
 model = dict(
     data_preprocessor=dict(mean=[0, 0, 0], std=[255, 255, 255]),
+    test_dtype="float32",  # On a small set, bfloat16 moves AP by up to 0.005 either way.
     backbone=dict(
         _delete_=True,
         type="TimmBackbone",
