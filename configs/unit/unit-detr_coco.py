@@ -1,4 +1,4 @@
-# facebook/detr-resnet-50 as a UniT, with a recipe to fine-tune what `mmunified convert` makes of it.
+# facebook/detr-resnet-50 as a UniT, with a recipe to fine-tune it once it is converted.
 _base_ = "./unit_coco.py"
 
 model = dict(

@@ -16,6 +16,7 @@ model = dict(
     decoder=dict(width=128, layers=2, heads=4, hidden=256, dropout=0.0),
     tasks=dict(detection=dict(queries="cells", head=dict(no_object_weight=0.3))),
 )
+task_defaults = dict(answers=dict(queries=2), text_batch_size=32)
 
 train_pipeline = [
     *_base_.train_pipeline[:4],
@@ -35,8 +36,8 @@ train_cfg = dict(max_epochs=30, val_interval=3)
 default_length = dict(epochs=30, min_steps=1500)
 optim_wrapper = dict(
     constructor="GroupedOptimWrapperConstructor",
-    optimizer=dict(type="MuonAdamW", lr=0.002, weight_decay=0.05),
-    paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1.0), bert=dict(lr_mult=0.1))),
+    optimizer=dict(type="MuonAdamW", lr=0.004, weight_decay=0.05),
+    paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1.0), bert=dict(lr_mult=0.075))),
     clip_grad=dict(max_norm=1.0),
 )
 default_hooks = dict(schedule=dict(warmup_steps=50))

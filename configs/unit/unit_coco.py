@@ -25,6 +25,10 @@ model = dict(
     task_vectors=True,
     tasks=dict(detection=dict(queries=100, head=dict(type="UniTDetectionHead", num_classes=80))),
 )
+# What `use_tasks` gives further tasks. Those that detect take the settings above.
+task_defaults = dict(
+    answers=dict(queries=25, head=dict(type="UniTAnswerHead")), text_batch_size=None
+)
 
 loading = [
     dict(type="LoadImageFromFile", color_type=3),  # OpenCV's flags for colour at any bit depth

@@ -12,6 +12,7 @@ from mmdet.utils import ConfigType, OptConfigType, OptMultiConfig
 from torch import Tensor, nn
 
 from mmunified.errors import UserError, check_choice
+from mmunified.host.precision import MixedPrecisionModel
 from mmunified.unit.image_encoder import ImageEncoder
 from mmunified.unit.task import Task
 from mmunified.unit.text_encoder import TextEncoder
@@ -20,7 +21,7 @@ from mmunified.unit.transformer import Decoder, Memory, Queries, xavier
 
 
 @MODELS.register_module()
-class UniT(BaseDetector):
+class UniT(BaseDetector, MixedPrecisionModel):
     """A sample's metainfo gives its ``task`` and ``text``. Only needed encoders are built.
 
     Args:
@@ -29,6 +30,7 @@ class UniT(BaseDetector):
         image_encoder, text_encoder, decoder: Settings of the classes with those names.
         shared_decoder: Otherwise each task has its own.
         task_vectors: Whether the encoders are told the task.
+        test_dtype: Of validation and prediction: "auto", "bfloat16" or "float32".
     """
 
     def __init__(
@@ -40,10 +42,12 @@ class UniT(BaseDetector):
         decoder: OptConfigType = None,
         shared_decoder: bool = True,
         task_vectors: bool = True,
+        test_dtype: str = "auto",
         data_preprocessor: OptConfigType = None,
         init_cfg: OptMultiConfig = None,
     ) -> None:
         super().__init__(data_preprocessor or {"type": "UniTDataPreprocessor"}, init_cfg)
+        self.test_dtype = test_dtype
         decoders = [Decoder(**decoder or {}) for _ in ([0] if shared_decoder else tasks)]
         width, heads = decoders[0].width, decoders[0].heads
         self.tasks: Any = nn.ModuleDict()

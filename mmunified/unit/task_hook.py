@@ -8,6 +8,7 @@ from torch import Tensor
 
 from mmunified.engine import FineTuneHook
 from mmunified.engine.class_layout import class_tensors
+from mmunified.engine.fine_tune import _in_old_spelling
 from mmunified.errors import UserError, listing
 from mmunified.host.runner import bare_model, is_resuming, is_training
 from mmunified.host.safe_config import config_text
@@ -51,20 +52,29 @@ class UniTTaskHook(FineTuneHook):
         model, metas = bare_model(runner), self._data_metas(runner)
         state = checkpoint.get("state_dict", checkpoint)
         old_names = list(dict.fromkeys(k.split(".")[1] for k in state if k.startswith("tasks.")))
-        if not old_names:
-            raise UserError(
-                "The checkpoint is not a UniT's. For a DETR or the authors' file, run "
-                "`mmunified convert` first"
-            )
+        if not old_names:  # Another kind of model can give its backbone.
+            return super().after_load_checkpoint(runner, checkpoint)
         old_meta = checkpoint.get("meta", {}).get("dataset_meta", {})
         old_metas = old_meta.get("tasks") or {old_names[0]: old_meta}
-        starting = is_training(runner) and not is_resuming(runner)
+        training, own = is_training(runner), model.state_dict()
+        starting = training and not is_resuming(runner)
         sources = _rearrange(state, model, old_names) if starting else {n: n for n in metas}
+        for key in state.keys() - own.keys():
+            del state[key]
+        if starting and not any(key.startswith("backbone.") for key in state):  # from text alone
+            state.update({key: own[key] for key in own if key.startswith("backbone.")})
         for name, meta in metas.items():
             if not starting and name not in old_names:
                 raise UserError(f"The checkpoint has the tasks {listing(old_names)}, not {name}")
-            old = old_metas.get(sources.get(name, ""), {}).get("classes", meta["classes"])
-            _fit_outputs(state, model, name, list(old), list(meta["classes"]), starting)
+            old = list(old_metas.get(sources.get(name), {}).get("classes", meta["classes"]))
+            new = _in_old_spelling(meta["classes"], old)
+            if new != old and not starting and (training or not set(new) <= set(old)):
+                raise UserError(
+                    f"The checkpoint's {name} has classes {listing(old)}, the data {listing(new)}: "
+                    "give the data set the checkpoint's, or start a new run from its weights"
+                )
+            if new != old:
+                _carry_outputs(state, model, name, old, new)
         # The classes are settled. The parent resets, or refuses, whatever still does not fit.
         super().after_load_checkpoint(runner, {"state_dict": state})
 
@@ -99,24 +109,12 @@ def _rearrange(state: State, model: UniT, old_names: list[str]) -> dict[str, str
         for key, value in state.items()
         if key.startswith(old)
     }
-    own = model.state_dict()
-    kept = {key: value for key, value in {**state, **moved}.items() if key in own}
-    state.clear()
-    state.update(kept)
+    state.update(moved)
     return sources
 
 
-def _fit_outputs(
-    state: State, model: UniT, name: str, old: list[str], new: list[str], starting: bool
-) -> None:
-    """Gives each class or answer the output that it had under its name."""
-    if old == new:
-        return
-    if not starting and set(new) != set(old):
-        raise UserError(
-            f"The checkpoint's {name} has classes {listing(old)}, the data {listing(new)}: give "
-            "the data set the checkpoint's, or start a new run from its weights"
-        )
+def _carry_outputs(state: State, model: UniT, name: str, old: list[str], new: list[str]) -> None:
+    """Gives each class or answer of a task the output that it had under its name."""
     own = model.state_dict()
     for key, (layout, axis) in class_tensors(model).items():
         if key.startswith(f"tasks.{name}.") and key in state:

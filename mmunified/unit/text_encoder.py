@@ -14,6 +14,7 @@ from mmunified.unit.image_encoder import with_first
 from mmunified.unit.tokeniser import Tokeniser, Tokens
 from mmunified.unit.transformer import Memory
 
+BERT_BASE = "google-bert/bert-base-uncased"
 _BERT_SETTINGS = (
     *("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads"),
     *("intermediate_size", "hidden_act", "max_position_embeddings", "type_vocab_size"),
@@ -27,13 +28,16 @@ def _fetching(name: str) -> Iterator[None]:
     """Also silences transformers' report that the pretraining heads went unused."""
     from transformers import logging
 
-    verbosity = logging.get_verbosity()
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
+    logging.disable_progress_bar()
     try:
         with naming_failed_download(name):
             yield
     finally:
         logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
 
 
 def read_bert(name: str) -> tuple[dict[str, Any], list[str]]:
@@ -74,7 +78,7 @@ class TextEncoder(nn.Module):
     def __init__(
         self,
         out_width: int,
-        name: str = "google-bert/bert-base-uncased",
+        name: str = BERT_BASE,
         pretrained: bool = True,
         architecture: dict | None = None,
     ) -> None:

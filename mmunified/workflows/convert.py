@@ -1,20 +1,28 @@
-"""`mmunified convert`: an official YOLOR file as a self-contained checkpoint and its config."""
+"""`mmunified convert`: official weights as a self-contained checkpoint and its config."""
 
-import os
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
-import torch
+from mmdet.registry import MODELS
 from mmengine.config import Config
+from mmengine.registry import DefaultScope
 
 from mmunified.data.dataset import class_colour
-from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION
 from mmunified.errors import UserError
-from mmunified.host.safe_config import config_text
-from mmunified.workflows.settings import components
+from mmunified.unit import published_tasks, use_tasks
+from mmunified.unit.official.authors import import_authors, is_authors_file
+from mmunified.unit.official.detr import import_detr
+from mmunified.unit.official.renaming import COCO_CLASSES, ImportedUniT
+from mmunified.unit.published import COCO_IDS
+from mmunified.workflows.settings import components, drop_pretrained
+from mmunified.workflows.storing import new_checkpoint_path, write_checkpoint
 from mmunified.workflows.zoo import list_models, load_config
 from mmunified.yolor.official.importing import ImportedModel, import_official
 
 _RECIPES = {3: "yolor-csp", 4: "yolor-p6"}  # by levels, for an architecture with no config
+_HUB_NAME = re.compile(r"\w[\w-]*/\w[\w-]*")  # With a dot, it is more likely a mistyped path.
+_PUBLISHED_STEPS = 500_000
 
 
 def convert(
@@ -26,42 +34,101 @@ def convert(
     """Writes ``out``, a ``.pth`` file, and a config of the same name. Neither may exist.
 
     Args:
-        source: A file that either branch of YOLOR saved.
+        source: A file that either branch of YOLOR saved, a file or archive of UniT's authors, or
+            a DETR by its Hugging Face name or folder.
         out: The checkpoint to write.
         cfg: The darknet ``.cfg`` of a main-branch file, for its anchors.
-        names: A file with one class name per line.
+        names: For YOLOR, a file with one class name per line. For UniT, a folder with
+            ``answers_vqa.txt``, ``objects_vocab.txt`` and ``attributes_vocab.txt``.
 
     Returns:
         The two paths, what was found, and the ``model`` to fine-tune the checkpoint as.
     """
-    out = Path(out).absolute()
-    if out.suffix != ".pth":
-        raise UserError(f"{out} must end in .pth")
-    config_path = out.with_suffix(".py")
-    for path in (out, config_path):
-        if os.path.lexists(path):
-            raise UserError(f"{path} exists. Remove it, or choose another name for the output")
-    imported = import_official(
-        Path(source), Path(cfg) if cfg else None, Path(names) if names else None
+    out, path, lists = new_checkpoint_path(out), Path(source), Path(names) if names else None
+    is_detr = path.is_dir() or (not path.exists() and _HUB_NAME.fullmatch(str(source)))
+    if not is_detr and not is_authors_file(path):
+        return _write_yolor(import_official(path, Path(cfg) if cfg else None, lists), out)
+    if cfg or (lists and (is_detr or not lists.is_dir())):
+        raise UserError("--cfg is for YOLOR, and --names for YOLOR or, as a folder, for UniT")
+    try:
+        imported = import_detr(str(source)) if is_detr else import_authors(path, lists)
+        config = _unit_config(imported)
+    except (LookupError, AttributeError, RuntimeError) as error:
+        raise UserError(
+            f"{source} does not have the published layout: {str(error)[:400]}"
+        ) from error
+    return _write_unit(imported, config, out)
+
+
+def _described(classes: Sequence[str]) -> dict:
+    return {"classes": classes, "palette": [*map(class_colour, range(len(classes)))]}
+
+
+def _name_classes(config: Config, classes: Sequence[str]) -> None:
+    """So that the config knows its classes with no data."""
+    for part in components(config):
+        if part.get("type") == "FolderDataset":
+            part["metainfo"] = {"classes": classes}
+
+
+def _unit_config(imported: ImportedUniT) -> Config:
+    """Raises RuntimeError unless the weights fill its model exactly."""
+    config = load_config(imported.recipe)
+    if imported.tasks:
+        tasks = published_tasks()
+        use_tasks(config, _PUBLISHED_STEPS, **{name: tasks[name] for name in imported.tasks})
+    config.merge_from_dict({"model": imported.model})
+    drop_pretrained(config)
+    _name_classes(config, next(iter(config.model.tasks.values())).classes)
+    with DefaultScope.overwrite_default_scope("mmdet"):
+        model = MODELS.build(config.model)
+    model.load_state_dict(imported.state_dict)
+    imported.state_dict = model.state_dict()  # with BatchNorm's counters
+    return config
+
+
+def _write_unit(imported: ImportedUniT, config: Config, out: Path) -> dict:
+    metas = {name: _described(task.classes) for name, task in config.model.tasks.items()}
+    first = next(iter(metas.values()))
+    ids = {"category_ids": COCO_IDS} if first["classes"] == COCO_CLASSES else {}
+    meta = {"dataset_meta": {**first, **ids, "tasks": metas}}
+    paths = write_checkpoint(out, config, imported.state_dict, meta)
+    shipped = load_config(imported.recipe).model
+    parts = ("image_encoder", "decoder", "task_vectors", "shared_decoder")
+    fits_shipped = (
+        not imported.tasks
+        and all(config.model[part] == shipped[part] for part in parts)
+        and config.model.backbone == {**shipped.backbone, "init_cfg": None}
+        and config.model.tasks.detection.queries == shipped.tasks.detection.queries
     )
+    return {
+        **paths,
+        "model": imported.recipe if fits_shipped else paths["config"],
+        "variant": imported.recipe,
+        "tasks": list(metas),
+        "classes": len(first["classes"]),
+        "tensors": {"used": len(imported.state_dict)},
+        "assumptions": imported.assumptions,
+    }
+
+
+def _write_yolor(imported: ImportedModel, out: Path) -> dict:
     architecture, classes = imported.architecture, imported.classes
     is_shipped = architecture.name in (model["name"] for model in list_models()["models"])
-    config = _config(architecture.name if is_shipped else _RECIPES[architecture.levels], imported)
-    meta = {
-        "cfg": config_text(config),
-        "dataset_meta": {"classes": classes, "palette": [*map(class_colour, range(len(classes)))]},
-        FORMAT_KEY: FORMAT_VERSION,
-    }
-    _write({"meta": meta, "state_dict": imported.state_dict}, out, config_path)
+    config = _yolor_config(
+        architecture.name if is_shipped else _RECIPES[architecture.levels], imported
+    )
+    paths = write_checkpoint(
+        out, config, imported.state_dict, {"dataset_meta": _described(classes)}
+    )
     fits_shipped = (
         is_shipped
         and load_config(architecture.name).model.variant == architecture.variant
         and "anchors" not in config.model.bbox_head
     )
     return {
-        "checkpoint": str(out),
-        "config": str(config_path),
-        "model": architecture.name if fits_shipped else str(config_path),
+        **paths,
+        "model": architecture.name if fits_shipped else paths["config"],
         "variant": architecture.variant,
         "form": architecture.form,
         "implicit": architecture.implicit,
@@ -72,7 +139,7 @@ def convert(
     }
 
 
-def _config(recipe: str, imported: ImportedModel) -> Config:
+def _yolor_config(recipe: str, imported: ImportedModel) -> Config:
     config = load_config(recipe)
     config.model.variant = imported.architecture.variant
     head = config.model.bbox_head
@@ -82,25 +149,5 @@ def _config(recipe: str, imported: ImportedModel) -> Config:
     anchors = imported.state_dict["bbox_head.anchors"]
     if anchors.shape[1] != 3:  # Otherwise the checkpoint sets them, and fine-tuning may refit them.
         head.anchors = anchors.tolist()
-    for part in components(config):
-        if part.get("type") == "FolderDataset":  # so that it knows its classes with no data
-            part["metainfo"] = {"classes": imported.classes}
+    _name_classes(config, imported.classes)
     return config
-
-
-def _write(checkpoint: dict, path: Path, config_path: Path) -> None:
-    """The checkpoint appears last, and only when it is complete."""
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                torch.save(checkpoint, file)
-            config_path.write_text(checkpoint["meta"]["cfg"], "utf-8")
-            os.replace(partial, path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            config_path.unlink(missing_ok=True)
-            raise
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter.
-        raise UserError(f"Cannot write {path}: {error}. Choose another place") from error

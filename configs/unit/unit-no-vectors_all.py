@@ -1,0 +1,3 @@
+_base_ = "./unit_all.py"
+
+model = dict(task_vectors=False)

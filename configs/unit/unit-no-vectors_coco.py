@@ -1,0 +1,3 @@
+_base_ = "./unit_coco.py"
+
+model = dict(task_vectors=False)

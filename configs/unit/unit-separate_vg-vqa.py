@@ -1,0 +1,4 @@
+_base_ = "./unit_vg-vqa.py"
+
+model = dict(shared_decoder=False)
+train_cfg = dict(idle="step")

@@ -1,0 +1,6 @@
+# Visual Genome and VQAv2, with one decoder.
+_base_ = "./unit_coco.py"
+
+from mmunified.unit import published_tasks, use_tasks
+
+use_tasks(_base_, steps=300_000, **published_tasks(vg=1, vqa=1))

@@ -1,0 +1,61 @@
+"""Several tasks' data sets as one."""
+
+import random
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from mmdet.registry import DATASETS
+
+from mmunified.errors import UserError
+
+
+@DATASETS.register_module()
+class MultiTaskDataset:
+    """The sets end to end. It writes the ``task`` into each sample.
+
+    Args:
+        tasks: Any mmdet detection set, or one of UniT's, by task.
+        pipeline: For each set that has none of its own.
+        settings: Given to each set, such as ``test_mode``.
+    """
+
+    def __init__(
+        self, tasks: Mapping[str, dict], pipeline: Sequence[dict] = (), **settings: Any
+    ) -> None:
+        if not tasks:
+            raise UserError("MultiTaskDataset has no tasks: add one")
+        shared = {"pipeline": list(pipeline), **settings}
+        self.tasks = {name: DATASETS.build({**shared, **one}) for name, one in tasks.items()}
+
+    @property
+    def metainfo(self) -> dict:
+        """The first task's, which mmdet's tools read, and each task's under ``tasks``."""
+        metas = {name: dataset.metainfo for name, dataset in self.tasks.items()}
+        return {**next(iter(metas.values())), "tasks": metas}
+
+    @property
+    def fingerprints(self) -> list[int]:
+        return [n for one in self.tasks.values() for n in getattr(one, "fingerprints", ())]
+
+    def spans(self) -> dict[str, range]:
+        """Each task's indices."""
+        ends = list(accumulate(map(len, self.tasks.values())))
+        return dict(zip(self.tasks, map(range, [0, *ends], ends), strict=False))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.tasks.values()))
+
+    def __getitem__(self, index: int | tuple[int, int]) -> dict:
+        """With an index and a seed, augmentation is the same in any worker and after resuming."""
+        if isinstance(index, tuple):
+            index, seed = index
+            random.seed(seed)
+            np.random.seed(seed)
+        spans = list(self.spans().items())
+        name, span = spans[bisect_right([span.stop for _, span in spans], index)]
+        packed = self.tasks[name][index - span.start]
+        packed["data_samples"].set_metainfo({"task": name})
+        return packed

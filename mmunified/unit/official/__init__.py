@@ -1,0 +1,1 @@
+"""Importing DETR, and the checkpoints that UniT's authors published."""
