@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import cv2
 import numpy as np
 
-from mmunified.ops import masks
 from mmunified.errors import UserError
+from mmunified.ops import masks
 
 MIN_TILE = 32
 MAX_TILES = 20_000

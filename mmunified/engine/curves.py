@@ -20,6 +20,7 @@ CURVES_KEY = "mmunified_curves"
 _VALIDATION = "validation"
 _POINTS = 100  # of a loop that counts steps
 _COLUMNS = 4
+_WIDE_RANGE = 20
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,8 @@ class Curves:
         axes.set(title=panel, xlabel=self.unit)
         if panel == _VALIDATION:
             axes.set_ylim(0, max(1.02, axes.get_ylim()[1]))
+        elif axes.dataLim.y1 > _WIDE_RANGE * axes.dataLim.y0 > 0:  # A spike would flatten the rest.
+            axes.set_yscale("log")
         axes.locator_params("x", integer=True, nbins=6)
         axes.grid(alpha=0.3)
         if axes.lines:

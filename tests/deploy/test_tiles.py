@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco
 
-from mmunified.ops import masks
 from mmunified.deploy.tiles import plan_windows, predict_tiled
 from mmunified.errors import UserError
+from mmunified.ops import masks
 
 TILE = 100
 

@@ -12,7 +12,7 @@ from mmunified.errors import UserError
 from mmunified.workflows.writing import writing_to
 
 VIDEO_SUFFIXES = (
-    *(".3gp", ".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4"),
+    *(".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4"),
     *(".mpeg", ".mpg", ".mts", ".ogv", ".webm", ".wmv"),
 )
 MAX_FRAME_SIDE = 8190  # MPEG-4's limit
