@@ -37,7 +37,8 @@ def main() -> None:
     samples = read_data(arguments.data, predictor.classes).split(arguments.split)
     side, width, height = math.isqrt(len(samples)), samples[0].width, samples[0].height
     joined = np.zeros((side * height, side * width, 3), np.uint8)
-    truth, single = [], []
+    truth: list[dict] = []
+    single: list[dict] = []
     for (row, column), sample in zip(np.ndindex(side, side), samples, strict=False):
         x, y, image = column * width, row * height, read_image(sample.path)
         joined[y : y + height, x : x + width] = image
