@@ -14,11 +14,11 @@ train_dataloader = dict(batch_size=64, dataset=dict(size=32, dataset=dict(source
 val_dataloader = dict(batch_size=64, dataset=dict(source="data/cifar10", pipeline=test_pipeline))
 test_dataloader = val_dataloader
 
-train_cfg = dict(max_epochs=50, val_interval=5)
+train_cfg = dict(max_epochs=40, val_interval=4)
 # Unless max_epochs is changed, a small folder of your own gets more epochs.
-default_length = dict(epochs=50, min_steps=1000)
+default_length = dict(epochs=40, min_steps=1000)
 optim_wrapper = dict(
-    optimizer=dict(_delete_=True, type="MuonAdamW", lr=0.005, weight_decay=0.05), clip_grad=None
+    optimizer=dict(_delete_=True, type="MuonAdamW", lr=0.008, weight_decay=0.05), clip_grad=None
 )
 param_scheduler = [
     dict(type="LinearLR", start_factor=0.05, by_epoch=False, end=30),

@@ -18,3 +18,11 @@ Models:
     In Collection: CPC v2
     Config: configs/cpc/cpc-v1_imagenet.py
     Description: The baseline of cpc-resnet161, with a ResNet-101; 300 px
+  - Name: faster-rcnn-cpc-lite
+    In Collection: CPC v2
+    Config: configs/cpc/faster-rcnn-cpc-lite_voc0712.py
+    Description: A detector that takes cpc-lite's encoder as --weights; 320 px
+  - Name: faster-rcnn-cpc-resnet161
+    In Collection: CPC v2
+    Config: configs/cpc/faster-rcnn-cpc-resnet161_voc0712.py
+    Description: The paper's detector, which needs cpc-resnet161's encoder as --weights; 1000 px

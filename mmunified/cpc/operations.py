@@ -58,6 +58,15 @@ def rotate(x: Tensor, degrees: Tensor) -> Tensor:
     return _sample(x, cos * across - sin * down, sin * across + cos * down)
 
 
+def zoom(x: Tensor, shares: Tensor, places: Tensor) -> Tensor:
+    """Resized crops. Both are (N, 2, 1, 1): their share of each side, and place from -1 to 1."""
+    across, down = _coordinates(x)
+    centres = places * (1 - shares)
+    return _sample(
+        x, shares[:, :1] * across + centres[:, :1], shares[:, 1:] * down + centres[:, 1:]
+    )
+
+
 def deform(x: Tensor, knots: Tensor, slopes: Tensor) -> Tensor:
     """Shears by (N, 2, 1, 1) slopes, and displaces smoothly between (N, 2, K, K) knots."""
     across, down = _coordinates(x)

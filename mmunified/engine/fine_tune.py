@@ -86,6 +86,7 @@ class FineTuneHook(Hook):
             state[key.removeprefix("module.")] = state.pop(key)
         if training and not resuming and (is_encoder(meta) or not classes):
             _keep_what_fits(state, model)
+            runner.message_hub.update_info("loaded_encoder", True, resumed=False)
             runner.logger.info("Loaded every tensor of the backbone")
             return
 
