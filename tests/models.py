@@ -33,7 +33,7 @@ def instances(boxes, labels):
 
 def sample(height, width, boxes=(), labels=()):
     shape = (height, width)
-    meta = dict(img_shape=shape, ori_shape=shape, scale_factor=(1.0, 1.0))
+    meta = dict(img_shape=shape, ori_shape=shape, pad_shape=shape, scale_factor=(1.0, 1.0))
     return DetDataSample(metainfo=meta, gt_instances=instances(boxes, labels))
 
 

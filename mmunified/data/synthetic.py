@@ -10,7 +10,7 @@ CORNERS = {"circle": 40, "square": 4, "triangle": 3}
 
 
 def write_shapes(folder: Path, counts: dict[str, int], size: int = 160, seed: int = 0) -> None:
-    """Writes ``counts[split]`` images of shapes in random colours, with COCO labels."""
+    """Writes ``counts[split]`` images of shapes in random colours, with COCO boxes and masks."""
     rng = np.random.default_rng(seed)
     categories = [{"id": number, "name": name} for number, name in enumerate(CORNERS, 1)]
     for split, count in counts.items():
@@ -45,7 +45,6 @@ def _scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, list[dict]]
         points = np.rint(centre + radius * np.c_[np.cos(angles), np.sin(angles)]).astype(np.int32)
         cv2.fillPoly(image, [points], rng.integers(120, 256, 3).tolist(), cv2.LINE_AA)
         x, y, w, h = cv2.boundingRect(points)
-        objects.append(
-            {"category_id": label + 1, "bbox": [x, y, w, h], "area": w * h, "iscrowd": 0}
-        )
+        box = {"category_id": label + 1, "bbox": [x, y, w, h], "area": w * h, "iscrowd": 0}
+        objects.append({**box, "segmentation": [(points + 0.5).ravel().tolist()]})
     return image, objects

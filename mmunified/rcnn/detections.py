@@ -26,7 +26,7 @@ def localise(
         all_scores.append(scores[:, :-1])
         all_boxes.append(boxes)
         choices = torch.cat([boxes, proposals[:, None]], dim=1)
-        proposals = choices[torch.arange(len(choices), device=choices.device), scores.argmax(1)]
+        proposals = choices[torch.arange(choices.shape[0], device=choices.device), scores.argmax(1)]
     return torch.cat(all_scores), torch.cat(all_boxes)
 
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.configs import config_root
 from mmunified.host.safe_config import config_text, parse_config
+from mmunified.unit.folders import adopt_network
 from mmunified.workflows import settings
 from mmunified.workflows.jobs import Data, job_for
 from mmunified.workflows.own_data import DATA_VARIABLE
@@ -40,6 +42,8 @@ def new_config(
     seed: int,
 ) -> tuple[Config, Data]:
     cfg = _load(model, data)
+    if cfg.get("train_cfg", {}).get("type") == "MultiTaskTrainLoop":
+        raise UserError(f"{model} names its own data sets: run `mim train mmdet {model}`")
     job = job_for(cfg)
     cfg.pop("work_dir", None)  # so that `mim train` on config.py does not write into this run
     hooks = cfg.get("default_hooks", {})
@@ -65,7 +69,10 @@ def new_config(
 
 
 def _start_from(cfg: Config, weights: Path) -> None:
-    if not is_encoder(read_checkpoint(weights).get("meta", {})):
+    meta = read_checkpoint(weights).get("meta", {})
+    if adopt_network(cfg, meta):
+        print("The network and optimiser are those of the checkpoint", file=sys.stderr)
+    if not is_encoder(meta):
         settings.drop_pretrained(cfg)
     elif cfg.model.get("backbone", {}).get("init_cfg"):  # The other parts keep their own.
         cfg.model.backbone.init_cfg = None

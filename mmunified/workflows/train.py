@@ -77,6 +77,7 @@ def train(
         "checkpoint": str(best),
         "config": str(out / "config.py"),
         "curves": str(out / "curves.png"),
+        "report": str(out / "report.html"),
         "samples": str(out / "samples.jpg"),
         "epochs": planned,
         "best_epoch": best_epoch,

@@ -1,0 +1,41 @@
+"""mmdet's analysis tools, on a detection config of each family."""
+
+import re
+
+import pytest
+
+from commands import mim
+from mmunified.host.configs import config_root
+
+FAMILIES = ["yolor/yolor-tiny", "multipath/multipath-lite", "unit/unit-lite"]
+FAMILIES += ["unified/yolor-multipath-tiny"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tools_that_take_a_config(name, tmp_path):
+    from mmunified.data.synthetic import write_shapes
+
+    data, config = tmp_path / "data", config_root() / f"{name}_custom.py"
+    write_shapes(data, {"train": 8, "val": 2}, size=96)
+
+    def tool(*words):
+        return mim("run", "mmdet", *words, data=data)
+
+    assert re.search(r"Flops: [\d.]+G\s+Params: [\d.]+M", tool("get_flops", config))
+    tool("browse_dataset", config, "--output-dir", tmp_path / "seen", "--not-show")
+    assert len(list(tmp_path.glob("seen/*.jpg"))) == 8
+    counts = ["--max-iter", 2, "--num-warmup", 1, "--log-interval", 1]
+    assert "batch/s" in tool("benchmark", config, "--task", "dataloader", *counts)
+
+
+@pytest.mark.slow
+def test_tools_that_take_a_runs_results(trained, tmp_path):
+    run, found = config_root() / trained["config"], tmp_path / "found.pkl"
+    (log,) = run.parent.glob("*/vis_data/2*.json")
+    plot = ["plot_curve", log, "--keys", "loss", "--out", tmp_path / "loss.png"]
+    mim("run", "mmdet", "analyze_logs", *plot)
+    testing = ["--checkpoint", trained["checkpoint"], "--work-dir", tmp_path, "--out", found]
+    mim("test", "mmdet", run, *testing)
+    mim("run", "mmdet", "confusion_matrix", run, found, tmp_path)
+    assert all((tmp_path / name).stat().st_size for name in ("loss.png", "confusion_matrix.png"))
