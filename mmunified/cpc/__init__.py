@@ -5,6 +5,7 @@ from mmunified.cpc.encoder import CPCResNet
 from mmunified.cpc.hook import CPCPretrainHook
 from mmunified.cpc.metric import CPCMetric
 from mmunified.cpc.model import CPC
+from mmunified.cpc.steps import SeededStepsHook
 
 __all__ = [
     "CPC",
@@ -13,4 +14,5 @@ __all__ = [
     "CPCResNet",
     "ImageFolderDataset",
     "ResizedDataset",
+    "SeededStepsHook",
 ]

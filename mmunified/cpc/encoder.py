@@ -1,6 +1,6 @@
 """The encoders: pre-activation ResNets with layer norm."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from mmdet.registry import MODELS
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from mmunified.errors import check_choice
 
-NORMS = {
+NORMS: dict[str, Callable[[int], nn.Module]] = {
     "layer": lambda width: nn.GroupNorm(1, width),  # over a whole patch, and so at any size
     "batch": nn.BatchNorm2d,
     "none": lambda width: nn.Identity(),

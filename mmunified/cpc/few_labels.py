@@ -89,7 +89,8 @@ class Classifier(nn.Module):
             nn.Flatten(),
             nn.Dropout(recipe.dropout),
             nn.Linear(width, classes),
-        ).to(next(encoder.parameters()).device, memory_format=torch.channels_last)
+        )
+        self.to(next(encoder.parameters()).device).to(memory_format=torch.channels_last)
 
     def set_frozen(self, frozen: bool) -> None:
         """Not by ``train()``, in which a backbone may freeze stages of its own."""

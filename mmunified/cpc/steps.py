@@ -1,4 +1,4 @@
-"""Short training runs outside the runner's loop, in which everything follows from the step."""
+"""Training in which everything follows from the step's number, so that nothing else is saved."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from mmdet.registry import HOOKS
+from mmengine.hooks import Hook
 from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
 from torch.utils.data import DataLoader, Dataset
 
 _WARMUP_STEPS = 50
@@ -36,6 +39,14 @@ def set_rate(wrapper: OptimWrapper, step: int, steps: int) -> None:
 
 def seed_torch(*keys: int) -> None:
     torch.manual_seed(int(np.random.SeedSequence(keys).generate_state(1)[0]))
+
+
+@HOOKS.register_module()
+class SeededStepsHook(Hook):
+    """Each rank draws its own augmentation, and a resumed run draws what the whole one would."""
+
+    def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
+        seed_torch(runner.seed, runner.iter, runner.rank)
 
 
 @contextmanager

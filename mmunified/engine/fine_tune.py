@@ -60,7 +60,13 @@ def _reset_unfit(state: dict[str, Tensor], model: nn.Module, training: bool) -> 
 
 def _keep_what_fits(state: dict[str, Tensor], model: nn.Module) -> None:
     """An encoder shares its backbone with a detector, and nothing else is expected to fit."""
-    _reset_unfit(state, model, training=True)
+    try:
+        _reset_unfit(state, model, training=True)
+    except UserError:
+        raise UserError(
+            "The checkpoint's backbone is not this model's: choose a model that has it, as "
+            "faster-rcnn-cpc-lite has cpc-lite's, or pretrain this one's own with CPCPretrainHook"
+        ) from None
     for key in state.keys() - model.state_dict().keys():
         del state[key]
 

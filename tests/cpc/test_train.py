@@ -1,0 +1,148 @@
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+from mmdet.registry import DATASETS, MODELS
+from mmengine.config import Config
+from mmengine.dataset import pseudo_collate
+from mmengine.optim import build_optim_wrapper
+from mmengine.registry import init_default_scope
+
+from commands import mim, mmunified, refusal, result
+from mmunified.data.images import read_image
+from mmunified.deploy.stored import StoredModel
+from mmunified.engine import BestAndLastCheckpointHook
+from mmunified.host.checkpoints import read_checkpoint
+from mmunified.host.configs import config_root
+from mmunified.workflows.jobs import job_for
+from models import config
+
+CONFIGS = sorted(path.stem for path in (config_root() / "cpc").glob("*.py"))
+
+
+def last(run):
+    return read_checkpoint(Path(run["checkpoint"]).with_name("last.pth"))
+
+
+def test_it_learns_and_leaves_its_results(pretrained):
+    history = last(pretrained)["message_hub"]["runtime_info"]["history"]
+    losses = [value for _, value in history["train/loss_infonce"]]
+    assert losses[-1] < losses[0] - 0.5 and "train/infonce_accuracy" in history
+    metrics = pretrained["validation"]["metrics"]
+    assert metrics["cpc/accuracy"] == pytest.approx(max(dict(history["val/cpc/accuracy"]).values()))
+    assert metrics["cpc/accuracy"] > 3 / (12 * 9) and metrics["cpc/spread"] > 0.1
+    assert all(Path(pretrained[key]).stat().st_size for key in ("config", "curves", "samples"))
+
+
+def test_the_checkpoint_holds_the_polyak_average(pretrained):
+    checkpoint, key = last(pretrained), "backbone.stem.0.weight"
+    averaged, raw = checkpoint["state_dict"][key], checkpoint["ema_state_dict"][f"module.{key}"]
+    assert 0 < (averaged - raw).abs().max() < 0.01
+
+
+def test_predict_writes_the_mean_of_the_feature_map(pretrained, stripes, tmp_path):
+    path = stripes / "test/level/0.png"
+    result("predict", pretrained["checkpoint"], path, "--out", tmp_path)
+    (entry,) = json.loads((tmp_path / "predictions.json").read_text())
+    rgb = torch.tensor(read_image(path)).flip(2).permute(2, 0, 1)[None] / 255
+    (features,) = StoredModel.read(pretrained["checkpoint"]).build().backbone(rgb)
+    wanted = features.mean((0, 2, 3))
+    torch.testing.assert_close(torch.tensor(entry["embedding"]), wanted, atol=0.02, rtol=0.02)
+
+
+def test_a_detector_takes_the_encoder_as_weights(pretrained, shapes, tmp_path):
+    small = [
+        "--cfg-options",
+        "optim_wrapper.optimizer.lr=0",
+        "train_dataloader.dataset.dataset.indices=4",
+    ]
+    words = ["--data", shapes, "--weights", pretrained["checkpoint"], "--epochs", 1, "--size", 64]
+    status, _, log = mmunified("train", "faster-rcnn-cpc-lite", "--out", tmp_path, *words, *small)
+    assert status == 0 and "missing" not in log and "unexpected" not in log, log
+    encoder = read_checkpoint(pretrained["checkpoint"])["state_dict"]
+    detector = read_checkpoint(tmp_path / "best.pth")["state_dict"]
+    keys = [key for key in detector if key.startswith("backbone.")]
+    assert len(keys) == 12 and all(torch.equal(detector[key], encoder[key]) for key in keys)
+    message = refusal("train", "yolor-tiny", "--out", tmp_path / "other", *words)
+    assert "backbone is not this model's" in message
+
+
+def test_an_interrupted_run_resumes_from_another_folder(stripes, tmp_path, monkeypatch):
+    def interrupt(hook, runner):
+        if runner.epoch == 1:
+            raise KeyboardInterrupt
+
+    command = ["train", "cpc-lite", "--size", 16, "--epochs", 2, "--data", stripes, "--out"]
+    whole = result(*command, tmp_path / "whole")
+    assert Config.fromfile(whole["config"]).model.grid == dict(span=16, patch=8)
+    with monkeypatch.context() as patch:
+        patch.setattr(BestAndLastCheckpointHook, "before_train_epoch", interrupt)
+        assert mmunified(*command, tmp_path / "cut")[0] == 130
+    moved = shutil.copytree(stripes, tmp_path / "moved")
+    resumed = result(*command, tmp_path / "cut", "--resume", "--data", moved)
+    torch.testing.assert_close(
+        last(resumed)["state_dict"], last(whole)["state_dict"], atol=0, rtol=0
+    )
+
+
+def test_minutes_set_the_length(stripes, tmp_path, monkeypatch):
+    monkeypatch.setattr("mmunified.workflows.pacing._seconds", lambda work, _: (work(), 60)[1])
+    command = ["train", "cpc-lite", "--size", 16, "--data", stripes, "--out", tmp_path]
+    assert result(*command, "--minutes", 15)["epochs"] == 2  # Each takes 6 minutes.
+
+
+@pytest.mark.parametrize(
+    "option, message",
+    [
+        ("model.grid.span=64", "images are (32, 32)"),
+        ("model.head.directions=north", "'down'"),
+        ("model.backbone.norm=group", "'layer'"),
+        ("optim_wrapper.optimizer.lr=1e30", "not finite"),
+    ],
+)
+def test_mistakes_are_named(option, message, stripes, tmp_path):
+    command = ["train", "cpc-lite", "--data", stripes, "--out", tmp_path, "--batch-size", 4]
+    assert message in refusal(*command, "--cfg-options", option)
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[] if "lite" in n else pytest.mark.slow) for n in CONFIGS]
+)
+def test_config_trains_and_predicts(name, shapes, monkeypatch):
+    init_default_scope("mmdet")
+    monkeypatch.setenv("MMUNIFIED_DATA", str(shapes))
+    cfg = config(f"cpc/{name}")
+    job_for(cfg).use_data(cfg, shapes)
+    job_for(cfg).set_size(cfg, 64)
+    cfg.optim_wrapper.optimizer = dict(type="SGD", lr=0.1)  # Adam's state would take gigabytes.
+    model = MODELS.build(cfg.model)
+    train, test = (DATASETS.build(c.dataset) for c in (cfg.train_dataloader, cfg.test_dataloader))
+    before = model.backbone.stem[0].weight.clone()
+    wrapper = build_optim_wrapper(model, cfg.optim_wrapper)
+    assert model.train_step(pseudo_collate([train[0]]), wrapper)["loss"].isfinite()
+    assert not torch.equal(model.backbone.stem[0].weight, before)
+    with torch.no_grad():
+        (sample,) = model.eval().test_step(pseudo_collate([test[0]]))
+    assert ("pred_embedding" if cfg.model.type == "CPC" else "pred_instances") in sample
+
+
+def test_mim_trains_and_tests_from_one_variable(stripes, tmp_path):
+    path, work = config_root() / "cpc/cpc-lite_custom.py", ["--work-dir", tmp_path]
+    options = ["--cfg-options", "train_cfg.max_epochs=1"]
+    log = mim("train", "mmdet", path, *work, *options, data=stripes)
+    assert all(name in log for name in ("loss_infonce", "infonce_accuracy", "cpc/accuracy"))
+    log = mim("test", "mmdet", path, "--checkpoint", tmp_path / "best.pth", *work, data=stripes)
+    assert "cpc/spread" in log
+
+
+@pytest.mark.slow
+def test_a_short_pretraining_beats_random_features_on_cifar(shared, tmp_path):
+    with tarfile.open(shared / "data/cifar10/train.tar.gz") as archive:
+        archive.extractall(tmp_path / "data", filter="data")
+    words = ["--data", tmp_path / "data"]
+    run = result("train", "cpc-lite", *words, "--out", tmp_path / "run", "--epochs", 4)
+    linear = result("probe", run["checkpoint"], *words)["probes"]["linear"]
+    assert linear["pretrained"] > linear["untrained"] + 0.06
