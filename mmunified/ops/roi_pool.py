@@ -101,8 +101,9 @@ class _PoolOnCpu(torch.autograd.Function):
             winners = np.empty(shape, np.uint16 if height * width <= 2**16 else np.uint32)
         ctx.regions = images.numpy(), bins.numpy()
         ctx.winners, ctx.shape, ctx.wide = winners, array.shape, wide
-        kernel = partial(roi_pool_kernels.pool, array, *ctx.regions, pooled, winners)
-        _in_threads(kernel, len(bins), pooled.size)
+        order = roi_pool_kernels.by_place(*ctx.regions, height, width)
+        kernel = partial(roi_pool_kernels.pool, array, *ctx.regions, order, pooled, winners)
+        _in_threads(kernel, len(order), pooled.size)
         result = torch.from_numpy(pooled)
         result = result.view(features.dtype) if as_integers else result.to(features.dtype)
         return result.permute(0, 3, 1, 2)

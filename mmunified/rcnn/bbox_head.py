@@ -88,12 +88,10 @@ class FastRCNNBBoxHead(BBoxHead):
         super().init_weights()
         if not self.from_hub:
             return
-        published = imagenet_weights()
-        weights = {
-            f"{ours}.{part}": published[f"pre_logits.{theirs}.{part}"].flatten(part == "weight")
-            for ours, theirs in (("fc6", "fc1"), ("fc7", "fc2"))
-            for part in ("weight", "bias")
-        }
+        published, weights = imagenet_weights(), {}
+        for ours, theirs in (("fc6", "pre_logits.fc1"), ("fc7", "pre_logits.fc2")):
+            weights[f"{ours}.weight"] = published[f"{theirs}.weight"].flatten(1)
+            weights[f"{ours}.bias"] = published[f"{theirs}.bias"]
         for tower in self.towers:
             if any(weights[key].shape != own.shape for key, own in tower.state_dict().items()):
                 raise UserError(

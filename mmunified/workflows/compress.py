@@ -1,9 +1,11 @@
 """`mmunified compress`: truncated SVD of a RoI head, and what it costs."""
 
+import copy
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +45,10 @@ def compress(
     out = new_checkpoint_path(out)
     if data:
         read_data(data)  # A mistake shows before the long part.
-    path, chosen, counts = _write_compressed(Path(checkpoint), out, ranks)
-    result: dict[str, Any] = {**path, "ranks": chosen}
+    stored, chosen, counts = truncate(StoredModel.read(checkpoint), ranks)
+    paths = write_checkpoint(out, stored.cfg, stored.state_dict, stored.meta)
+    del stored  # It may be gigabytes.
+    result: dict[str, Any] = {**paths, "ranks": chosen}
     for name, file, count in zip(("before", "after"), (Path(checkpoint), out), counts, strict=True):
         result[name] = {"parameters": count, "weights_MB": round(4 * count / 1e6)}
         result[name]["ms_per_image"] = round(1000 * _seconds(file, data), 1)
@@ -55,14 +59,14 @@ def compress(
     return result
 
 
-def _write_compressed(
-    checkpoint: Path, out: Path, ranks: Sequence[int] | None
-) -> tuple[dict, dict[str, int], list[int]]:
-    """The new files, the rank of each layer, and the parameter counts before and after."""
-    stored = StoredModel.read(checkpoint)
+def truncate(
+    stored: StoredModel, ranks: Sequence[int] | None = None, factors: Callable = factorise
+) -> tuple[StoredModel, dict[str, int], list[int]]:
+    """The smaller model, the rank of each layer, and the parameter counts before and after."""
+    checkpoint, cfg = stored.path, copy.deepcopy(stored.cfg)
     model, state, chosen = stored.build(), dict(stored.state_dict), {}
     before = after = sum(parameter.numel() for parameter in model.parameters())
-    for prefix, settings in _box_heads(stored.cfg.model):
+    for prefix, settings in _box_heads(cfg.model):
         if settings["type"] == "LowRankHead":
             raise UserError(f"{checkpoint} is compressed already: start from the original")
         own = {}
@@ -73,7 +77,7 @@ def _write_compressed(
                 own[name] = chosen[key] = rank
                 after -= saved
                 del state[f"{key}.weight"], state[f"{key}.bias"]
-                state |= {f"{key}.{part}": x for part, x in factorise(layer, rank).items()}
+                state |= {f"{key}.{part}": x for part, x in factors(layer, rank).items()}
         wrapped = dict(settings)
         settings.clear()
         settings.update(type="LowRankHead", wraps=wrapped, ranks=own)
@@ -82,7 +86,7 @@ def _write_compressed(
             f"{checkpoint} has no fully connected layer in a RoI head that these ranks would "
             "shrink. Give a two-stage detector, or lower --ranks"
         )
-    return write_checkpoint(out, stored.cfg, state, stored.meta), chosen, [before, after]
+    return replace(stored, cfg=cfg, state_dict=state), chosen, [before, after]
 
 
 def _box_heads(model: Config, prefix: str = "") -> Iterator[tuple[str, dict]]:

@@ -3,11 +3,13 @@
 import pytest
 import torch
 import torchvision
-from mmdet.registry import MODELS
+from mmdet.registry import DATASETS, MODELS
+from mmengine.dataset import pseudo_collate
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import init_default_scope
 
 from mmunified.rcnn import VGG16
+from mmunified.workflows.own_data import use_data
 from models import build, config, random_boxes
 from regions import EXTRACTOR, HEAD, with_proposals
 
@@ -94,3 +96,22 @@ def test_imagenet_weights_classify_as_timms_vgg():
         wanted = reference.forward_head(reference.forward_features(image), pre_logits=True)
         found = model.roi_head.bbox_head.towers[0](pool5)
     torch.testing.assert_close(found, wanted, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [FAST, MULTIPATH])
+def test_full_size_steps_from_imagenet_weights_lower_the_loss(name, shared):
+    init_default_scope("mmdet")
+    cfg = config(name)
+    use_data(cfg, shared / "data/bccd")
+    torch.manual_seed(0)
+    model, images = MODELS.build(cfg.model), DATASETS.build(cfg.train_dataloader.dataset)
+    model.init_weights()
+    wrapper = build_optim_wrapper(model, cfg.optim_wrapper)
+    batch = pseudo_collate([images[n] for n in range(cfg.train_dataloader.batch_size)])
+    losses = []
+    for _ in range(3):
+        torch.manual_seed(0)  # the same threshold and dropout
+        losses.append(model.train_step(batch, wrapper)["loss"].item())
+        print(losses)
+    assert losses[2] < losses[0]
