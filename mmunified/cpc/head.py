@@ -5,12 +5,12 @@ k, (G − k)·G predictions of width E; Q is their number over all offsets.
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from mmengine.dist import get_dist_info
+from mmengine.dist import all_gather, all_reduce, get_dist_info
 from torch import Tensor, nn
-from torch.distributed.nn import all_gather
 
 from mmunified.errors import UserError, check_choice
 
@@ -71,6 +71,21 @@ class _Direction(nn.Module):
         return torch.cat(predictions, dim=1), self.target(latents.flatten(2).mT)
 
 
+class _Gather(torch.autograd.Function):
+    """All ranks' images along axis 1. PyTorch's own, under gloo, scrambles a strided gradient."""
+
+    @staticmethod
+    def forward(context: Any, targets: Tensor) -> Tensor:
+        return torch.cat(all_gather(targets.contiguous()), dim=1)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        rank, ranks = get_dist_info()
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        all_reduce(total)
+        return total.chunk(ranks, dim=1)[rank]
+
+
 class CPCHead(nn.Module):
     """Predicts latents from the latents before them, in each direction.
 
@@ -124,8 +139,8 @@ class CPCHead(nn.Module):
     def loss(self, latents: Tensor) -> dict[str, Tensor]:
         predictions, targets = self(latents)
         rank, ranks = get_dist_info() if self.gather else (0, 1)
-        if ranks > 1:  # This all_gather passes gradients back to each rank's targets.
-            targets = torch.cat(all_gather(targets), dim=1)
+        if ranks > 1:
+            targets = _Gather.apply(targets)
         losses, hits = info_nce(predictions, targets, self.positives, rank * len(latents))
         return {
             "loss_infonce": (losses.mean(1) * self.weights).sum(),

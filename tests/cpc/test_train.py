@@ -129,6 +129,7 @@ def test_config_trains_and_predicts(name, shapes, monkeypatch):
     assert ("pred_embedding" if cfg.model.type == "CPC" else "pred_instances") in sample
 
 
+@pytest.mark.slow
 def test_mim_trains_and_tests_from_one_variable(stripes, tmp_path):
     path, work = config_root() / "cpc/cpc-lite_custom.py", ["--work-dir", tmp_path]
     options = ["--cfg-options", "train_cfg.max_epochs=1"]
