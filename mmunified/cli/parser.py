@@ -28,11 +28,18 @@ def _device(text: str) -> str:
 
 
 _DATA_HELP = "a folder or an annotation file, in COCO, Pascal VOC or YOLO layout"
+_MODEL_HELP = "a checkpoint, or an export of one"
 _SHARED: dict[str, dict] = {
     "--device": dict(type=_device, help="cpu, cuda or cuda:N (default: a GPU if there is one)"),
     "--batch-size": dict(type=_number(int, 1), metavar="N", help="images per batch"),
     "--seed": dict(type=_number(int, 0, 2**32 - 1), metavar="N", help="random seed (default: 0)"),
     "--proposals": dict(metavar="FILE", help="a proposal file, for Fast R-CNN and MultiPath"),
+    "--task": dict(metavar="NAME", help="a UniT's task, if it has several"),
+    "--text": dict(action="extend", nargs="+", help="a UniT's question or sentence, or a pair"),
+    "--score": dict(
+        type=_number(float, 0, 1), metavar="T", help="the lowest score (default: 0.25)"
+    ),
+    "--size": dict(type=_number(int, 16, 4096), metavar="S", help="image long side"),
     "--cfg-options": dict(nargs="+", metavar="KEY=VALUE", help="config overrides, as in mmdet"),
 }
 
@@ -50,6 +57,7 @@ def build_parser() -> ArgumentParser:
         sub.add_argument("--json", action="store_true", help="print the result as one JSON object")
         return sub
 
+    running = "--device", "--batch-size", "--proposals", "--cfg-options"
     demo = command("demo", "generate data, train, test and draw", "--device", "--seed")
     demo.add_argument("--out", help="the folder to work in (default: demo-output)")
 
@@ -57,30 +65,22 @@ def build_parser() -> ArgumentParser:
     check.add_argument("source", metavar="DATA", help=_DATA_HELP)
     check.add_argument("--out", default="check-output", help="the picture's folder (%(default)s)")
 
-    train = command("train", "train a model on your data", *_SHARED)
+    train = command("train", "train a model on your data", *running, "--seed", "--size")
     train.add_argument("model", metavar="MODEL", help="a name from `mmunified list`, or a config")
-    train.add_argument("--data", required=True, help=_DATA_HELP)
+    train.add_argument("--data", required=True, help=f"{_DATA_HELP}; for CPC, any images")
     train.add_argument("--out", required=True, help="the folder for checkpoints and pictures")
     length = train.add_mutually_exclusive_group()
     length.add_argument("--epochs", type=_number(int, 1), metavar="N", help="the run's length")
     length.add_argument(
         "--minutes", type=_number(float, 0.01), metavar="M", help="as many epochs as fit in M"
     )
-    train.add_argument("--size", type=_number(int, 16, 4096), metavar="S", help="image long side")
     origin = train.add_mutually_exclusive_group()
     origin.add_argument("--weights", metavar="W", help="start from this checkpoint")
     origin.add_argument("--scratch", action="store_true", help="use no pretrained weights")
     train.add_argument("--resume", action="store_true", help="go on with the run in OUT")
 
-    test = command(
-        "test",
-        "score a checkpoint, and report on its errors",
-        "--device",
-        "--batch-size",
-        "--proposals",
-        "--cfg-options",
-    )
-    test.add_argument("checkpoint", metavar="CHECKPOINT")
+    test = command("test", "score a checkpoint, and report on its errors", *running, "--task")
+    test.add_argument("checkpoint", metavar="CHECKPOINT", help=_MODEL_HELP)
     test.add_argument("--data", required=True, help=_DATA_HELP)
     test.add_argument(
         "--split", metavar="NAME", help="train, val, test or all (default: test, else val)"
@@ -92,20 +92,15 @@ def build_parser() -> ArgumentParser:
     predict = command(
         "predict",
         "find objects in images and videos, or answer questions",
-        "--device",
-        "--batch-size",
-        "--proposals",
-        "--cfg-options",
+        *(*running, "--score", "--task", "--text"),
     )
-    predict.add_argument("checkpoint", metavar="CHECKPOINT")
+    predict.add_argument("checkpoint", metavar="CHECKPOINT", help=_MODEL_HELP)
+    # With nargs="*", argparse would refuse inputs that follow an option.
     predict.add_argument(
-        "inputs", metavar="INPUT", nargs="+", help="images, videos, folders, globs"
-    )
+        "inputs", metavar="INPUT", nargs="+", help="images, videos, folders, globs; none for text"
+    ).required = False
     predict.add_argument(
-        "--out", required=True, help="the folder for pictures and predictions.json"
-    )
-    predict.add_argument(
-        "--score", type=_number(float, 0, 1), metavar="T", help="the lowest score (default: 0.25)"
+        "--out", help="the folder for pictures and predictions.json (default: predict-output)"
     )
     predict.add_argument(
         "--tile",
@@ -127,6 +122,61 @@ def build_parser() -> ArgumentParser:
     predict.add_argument(
         "--no-pictures", dest="pictures", action="store_false", help="draw no images or videos"
     )
+
+    export = command(
+        "export",
+        "write a model for another runtime, and check it against PyTorch",
+        *("--task", "--size", "--cfg-options"),
+    )
+    export.add_argument("checkpoint", metavar="CHECKPOINT")
+    export.add_argument("--out", required=True, help="a .onnx, .xml or .engine file, or a folder")
+    export.add_argument(
+        "--format", choices=("onnx", "openvino", "tensorrt"), help="default: OUT's, else onnx"
+    )
+    export.add_argument("--data", help="your images, to check on and to calibrate --int8 with")
+    export.add_argument("--int8", action="store_true", help="for OpenVINO; needs --data")
+    export.add_argument(
+        "--max-loss",
+        type=_number(float, 0, 1),
+        metavar="AP",
+        help="the most that --int8 may lose on the validation images (default: 0.01)",
+    )
+    export.add_argument(
+        "--given-proposals", action="store_true", help="take proposals, in place of the RPN"
+    )
+
+    bench = command(
+        "bench",
+        "time reading, network and post-processing on this machine",
+        *("--device", "--batch-size", "--cfg-options", "--score", "--task", "--text"),
+    )
+    bench.add_argument("checkpoint", metavar="CHECKPOINT", help=_MODEL_HELP)
+    bench.add_argument("--image", metavar="FILE", help="default: a generated 640x480 JPEG")
+    bench.add_argument(
+        "--seconds", type=_number(float, 0), metavar="S", help="how long to time (default: 3)"
+    )
+
+    probe = command(
+        "probe",
+        "measure what an encoder's pretraining is worth",
+        *("--device", "--batch-size", "--seed", "--cfg-options"),
+    )
+    probe.add_argument("checkpoint", metavar="ENCODER")
+    probe.add_argument("--data", required=True, help="a folder for each class, or detection data")
+    probe.add_argument(
+        "--shares",
+        type=float,
+        nargs="+",
+        metavar="S",
+        help="train on these shares of the labels, such as 0.01 0.1 1, and draw the curve",
+    )
+    probe.add_argument("--out", help="the curve's folder (default: probe-output)")
+    probe.add_argument(
+        "--repeats", type=_number(int, 1), metavar="N", help="seeds for each share (default: 3)"
+    )
+    probe.add_argument("--steps", type=_number(int, 1), metavar="N", help="of each training")
+    probe.add_argument("--model", help="for detection data, the detector (default: yolor-tiny)")
+    probe.add_argument("--split", metavar="NAME", help="val or test (default: test, else val)")
 
     proposals = command("proposals", "write a proposal file, and score it", "--device")
     proposals.add_argument(
@@ -159,11 +209,17 @@ def build_parser() -> ArgumentParser:
     ensemble.add_argument("checkpoints", metavar="CHECKPOINT", nargs="+")
     ensemble.add_argument("--out", required=True, metavar="OUT.pth", help="the checkpoint to write")
 
-    convert = command("convert", "import official YOLOR weights")
-    convert.add_argument("source", metavar="SOURCE", help="an official .pt file")
+    convert = command("convert", "import official YOLOR, UniT or DETR weights")
+    convert.add_argument(
+        "source", metavar="SOURCE", help="an official file, or a DETR's hub name or folder"
+    )
     convert.add_argument("out", metavar="OUT.pth", help="the checkpoint to write, beside OUT.py")
     convert.add_argument("--cfg", metavar="FILE", help="the darknet .cfg, for custom anchors")
-    convert.add_argument("--names", metavar="FILE", help="class names, one on each line")
+    convert.add_argument(
+        "--names",
+        metavar="PATH",
+        help="class names, one on each line; for UniT, a folder of *_vocab.txt and answers_vqa.txt",
+    )
 
     plot = command("plot-implicit", "draw a checkpoint's learned implicit vectors")
     plot.add_argument("checkpoint", metavar="CHECKPOINT")

@@ -1,5 +1,7 @@
 """Each command's result, as text for people."""
 
+import statistics
+
 import yaml
 from terminaltables import AsciiTable
 
@@ -53,14 +55,61 @@ def demo(result: dict) -> str:
 
 
 def predict(result: dict) -> str:
+    answers = [_answer(one) for one in result.get("answers", ())]
+    counts = [_counts(result)] if "images" in result else []
+    return "\n".join([*answers, *counts, _paths(result, "predictions", "pictures", "coco", "yolo")])
+
+
+def _answer(entry: dict) -> str:
+    score = "".join(f" ({best['score']:.2f})" for best in entry["labels"][:1])
+    return f"{entry['file']}: " * bool(entry["file"]) + entry["answer"] + score
+
+
+def _counts(result: dict) -> str:
     failed = f"; {len(result['failed'])} could not be read" if result["failed"] else ""
     seen = [f"{result['images']} images"] if result["images"] else []
     if result["tiled"]:
         seen.append(f"({result['tiled']} in tiles)")
     if result["videos"]:
         seen += ["and"] * bool(seen) + [f"{result['frames']} frames of {result['videos']} videos"]
-    counts = f"{result['detections']} detections in {' '.join(seen)}{failed}"
-    return f"{counts}\n{_paths(result, 'predictions', 'pictures', 'coco', 'yolo')}"
+    found = "Answers for" if "answers" in result else f"{result['detections']} detections in"
+    return f"{found} {' '.join(seen)}{failed}"
+
+
+def export(result: dict) -> str:
+    lines = []
+    for check in result["checks"]:
+        counted = (
+            "{matched} of {detections} detections, ".format(**check) if "matched" in check else ""
+        )
+        lines.append(f"Agrees with PyTorch: {counted}{check['case']}")
+    if scores := result.get("AP"):
+        lines.append("AP {int8:.3f} in int8 and {float32:.3f} in float32".format(**scores))
+    lines += result["notes"]
+    return "\n".join([*lines, f"{_paths(result, 'export')} ({result['megabytes']:.1f} MB)"])
+
+
+def bench(result: dict) -> str:
+    rows = [{"stage": stage, "ms_per_input": ms} for stage, ms in result["milliseconds"].items()]
+    return (
+        "{input} in batches of {batch_size}, by {runtime} on {device} with {threads} threads\n"
+        "{table}\n{per_second:.1f} a second. Medians of {passes} passes; the middle half of the "
+        "totals is {quartiles[0]:.1f} to {quartiles[1]:.1f} ms"
+    ).format(**result, table=_table(rows))
+
+
+def probe(result: dict) -> str:
+    lines = [f"{result['metric']} on {result['images']} images of split {result['split']}"]
+    if result["pretrained_on"]:
+        lines.append(f"{result['pretrained_on']} of them were seen in pretraining, without labels")
+    rows = [(f"{name} probe", *scores.values()) for name, scores in result["probes"].items()]
+    for point in result["curve"]:
+        arms = (point[arm][result["metric"]] for arm in ("pretrained", "baseline"))
+        name = f"{100 * point['share']:g}%: {point['labelled']:,} images"
+        rows.append((name, *map(statistics.fmean, arms)))
+    lines.append(f"{'':<24}{'with CPC':>10}{'without':>10}")
+    lines += [f"{name:<24}{ours:>10.3f}{plain:>10.3f}" for name, ours, plain in rows]
+    return "\n".join(lines + ([_paths(result, "figure", "results")] if result["curve"] else []))
 
 
 def _table(rows: list[dict]) -> str:

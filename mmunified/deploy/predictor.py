@@ -1,29 +1,30 @@
 """Predictions from Python."""
 
+import copy
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property, partial
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from mmdet.models import BaseDetector
-from mmdet.utils import get_test_pipeline_cfg
-from mmengine.dataset import Compose, pseudo_collate
 from mmengine.device import get_device
-from mmengine.registry import DefaultScope
 from mmengine.structures import BaseDataElement
 
-from mmunified.data.proposal_files import PROPOSAL_STEPS, checked_proposals
+from mmunified.deploy.export.model import ExportedModel, read_model
 from mmunified.deploy.fold import fold
 from mmunified.deploy.inputs import ImageLike, as_bgr, in_batches
 from mmunified.deploy.narrow import narrow_when_used
+from mmunified.deploy.pipeline import Pipeline
 from mmunified.deploy.results import describe
 from mmunified.deploy.stored import StoredModel
+from mmunified.deploy.tasks import Text, is_one_text, named_task, task_for, tasks_of, text_rows
 from mmunified.deploy.tiles import MIN_TILE, predict_tiled
 from mmunified.errors import UserError
 from mmunified.host.runner import merge_overrides, naming_bad_settings
+from mmunified.unit import UniT
 
 DEFAULT_SCORE = 0.25
 # A photograph shows one scene at any resolution, and a 48-megapixel one is 8,064 pixels wide.
@@ -31,29 +32,45 @@ LARGEST_PHOTO = 8192
 
 
 class Predictor:
-    """A checkpoint, ready to call on images."""
+    """A checkpoint or an export, ready to call.
 
-    def __init__(self, stored: StoredModel, device: str | None = None) -> None:
-        self.classes = stored.classes
+    Args:
+        task: The one to do when a call names none.
+    """
+
+    def __init__(
+        self, stored: StoredModel, device: str | None = None, task: str | None = None
+    ) -> None:
         self.dataset_meta = stored.meta.get("dataset_meta", {})
-        self.model: Any = fold(stored.build()).to(device or get_device())
+        model: Any = stored.build()
+        self.is_export = isinstance(model, ExportedModel)
+        self.tasks = [model.description.task] if self.is_export else tasks_of(model, stored.classes)
+        self.task = named_task(self.tasks, task or self.tasks[0].name)
+        self._default = task
+        self.model = (model if self.is_export else folded(model)).to(device or get_device())
         narrow_when_used(self.model)
-        self.detects = isinstance(self.model, BaseDetector)
-        steps = get_test_pipeline_cfg(stored.cfg)
-        self.takes_proposals = any(step["type"] in PROPOSAL_STEPS for step in steps)
-        steps = [
-            s for s in steps if not s["type"].startswith("Load") or s["type"] in PROPOSAL_STEPS
-        ]
-        with DefaultScope.overwrite_default_scope("mmdet"):
-            self.pipeline = Compose(steps)
+        self.pipeline = Pipeline(stored.cfg)
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.task.classes
+
+    def for_task(self, name: str | None, has_image: bool, has_text: bool) -> "Predictor":
+        """The same model, set to the task that is named or that suits the input."""
+        chosen = copy.copy(self)
+        chosen.task = task_for(self.tasks, name or self._default, has_image, has_text)
+        chosen._default = chosen.task.name
+        return chosen
 
     def __call__(
         self,
-        images: ImageLike | Iterable[ImageLike],
+        images: ImageLike | Iterable[ImageLike] | None = None,
         score: float = DEFAULT_SCORE,
         batch_size: int = 8,
         tile: int | None = None,
         proposals: Any = None,
+        task: str | None = None,
+        text: Text | None = None,
     ) -> Any:
         """For one image, ``{"detections": [{"label", "score", "box"}]}``; for several, a list.
 
@@ -65,42 +82,65 @@ class Predictor:
                 only images larger than any photograph are tiled.
             proposals: For Fast R-CNN and MultiPath, in place of their RPN's: an image's (R, 4)
                 boxes, or a dict of ``bboxes``, ``scores`` and ``masks``. A list for several.
+            task: One of a UniT's, if the input could be for several.
+            text: A string, or two if the task reads a pair; or a list of those. One text goes with
+                every image, and one image with every text.
         """
-        if isinstance(images, ImageLike):
-            given = None if proposals is None else [proposals]
-            return next(self.stream([images], score, batch_size, tile, given))
-        return list(self.stream(images, score, batch_size, tile, proposals))
+        chosen = self.for_task(task, images is not None, text is not None)
+        if images is not None and not isinstance(images, ImageLike):
+            return list(chosen.stream(images, score, batch_size, tile, proposals, text=text))
+        one = None if images is None else [images]
+        given = None if proposals is None else [proposals]
+        results = list(chosen.stream(one, score, batch_size, tile, given, text=text))
+        return results[0] if is_one_text(text, chosen.task) else results
 
     def stream(
         self,
-        images: Iterable[ImageLike],
+        images: Iterable[ImageLike] | None = None,
         score: float = DEFAULT_SCORE,
         batch_size: int = 8,
         tile: int | None = None,
         proposals: Iterable | None = None,
+        task: str | None = None,
+        text: Text | None = None,
     ) -> Iterator[dict]:
         """The same results one by one, holding no more than a batch in memory."""
-        predict = partial(self._predict, score=score, batch_size=batch_size)
-        if proposals is not None:
-            if tile or not self.takes_proposals:
-                raise UserError("Proposals are for Fast R-CNN and MultiPath, without tiles")
-            yield from predict(map(as_bgr, images), proposals=iter(proposals))
-            return
-        for batch in in_batches(map(as_bgr, images), batch_size):
-            tiles = [(image, self._tile_for(image, tile)) for image in batch]
-            plain = predict(image for image, side in tiles if not side)
-            for image, side in tiles:
-                yield predict_tiled(image, side, self.input_side, predict) if side else next(plain)
+        chosen = self.for_task(task, images is not None, text is not None)
+        predict = partial(chosen._predict, score=score, batch_size=batch_size)
+        if proposals is not None and (tile or not self.pipeline.takes_proposals):
+            raise UserError(
+                "Proposals are for Fast R-CNN and MultiPath, without tiles. Their exports need "
+                "--given-proposals"
+            )
+        if tile and not chosen.task.detects:
+            raise UserError(f"Tiles are for detection, not {chosen.task.name}: leave out --tile")
+        pixels = None if images is None else map(as_bgr, images)
+        if text is not None or pixels is None:
+            texts = text_rows([] if text is None else text, chosen.task)
+            asked = self.pipeline.with_texts(pixels, texts)
+            yield from chosen._described(asked, score, batch_size)
+        elif proposals is not None:
+            yield from predict(pixels, proposals=iter(proposals))
+        else:
+            for batch in in_batches(pixels, batch_size):
+                tiles = [(image, chosen._tile_for(image, tile)) for image in batch]
+                plain = predict(image for image, side in tiles if not side)
+                for image, side in tiles:
+                    yield (
+                        predict_tiled(image, side, self.input_side, predict)
+                        if side
+                        else next(plain)
+                    )
 
-    @cached_property
+    @property
     def input_side(self) -> int:
         """The side at which the network sees a large square image."""
-        return max(self._prepare(np.zeros((2048, 2048, 3), np.uint8))["inputs"].shape[-2:])
+        return self.model.description.input_side if self.is_export else self.pipeline.side
 
     def suggested_tile(self, image: np.ndarray) -> int:
         """For a detector, the side of its training images if this one is far larger; else 0."""
         side = max(MIN_TILE, self.dataset_meta.get("image_side") or self.input_side)
-        return side if max(image.shape[:2]) >= 4 * side and self.detects else 0
+        return side if max(image.shape[:2]) >= 4 * side and self.task.detects else 0
 
     def _tile_for(self, image: np.ndarray, tile: int | None) -> int:
         longest = max(image.shape[:2])
@@ -116,46 +156,55 @@ class Predictor:
         proposals: Iterator | None = None,
     ) -> Iterator[dict]:
         for batch in in_batches(images, batch_size):
+            prepared = [self.pipeline(image, proposals) for image in batch]
+            yield from self._described(prepared, score, batch_size)
+
+    def _described(self, prepared: Iterable[dict], score: float, batch_size: int) -> Iterator[dict]:
+        waiting = iter(prepared)
+        while batch := list(islice(waiting, batch_size)):
             # Padding to a neighbour's size would change an image's result.
-            by_shape: dict[torch.Size, dict[int, dict]] = defaultdict(dict)
-            for index, image in enumerate(batch):
-                prepared = self._prepare(image, **(_next_proposals(proposals) if proposals else {}))
-                by_shape[prepared["inputs"].shape][index] = prepared
+            by_shape: dict[tuple, dict[int, dict]] = defaultdict(dict)
+            for index, one in enumerate(batch):
+                one["data_samples"].set_metainfo({"task": self.task.name, "lowest_score": score})
+                by_shape[one["inputs"].shape if "inputs" in one else ()][index] = one
             results = {
-                index: describe(sample, self.classes, score)
+                index: describe(sample, self.task, score)
                 for group in by_shape.values()
-                for index, sample in zip(group, self._run(list(group.values())), strict=True)
+                for index, sample in zip(group, run(self.model, group.values()), strict=True)
             }
             yield from (results[index] for index in range(len(batch)))
 
-    def _prepare(self, image: np.ndarray, **more: Any) -> dict:
-        shapes = dict.fromkeys(("img_shape", "ori_shape"), image.shape[:2])
-        return self.pipeline({"img": image, **shapes, **more})
 
-    @torch.no_grad()
-    def _run(self, batch: list[dict]) -> list[BaseDataElement]:
-        """The data samples of prepared images of one shape."""
-        return self.model.test_step(pseudo_collate(batch))
+@torch.no_grad()
+def run(model: Any, prepared: Iterable[dict]) -> list[BaseDataElement]:
+    """The model's data samples for a pipeline's outputs."""
+    batch = list(prepared)
+    return model.test_step({key: [one[key] for one in batch] for key in batch[0]})
 
 
-def _next_proposals(proposals: Iterator) -> dict:
-    given = next(proposals, None)
-    parts = given if isinstance(given, dict) else {"bboxes": given}
-    try:
-        return {"proposals": checked_proposals(*map(parts.get, ("bboxes", "scores", "masks")))}
-    except ValueError as error:
-        raise UserError(f"Each image needs its own proposals: {error}") from error
+def folded(model: Any) -> Any:
+    """A UniT that detects nothing cannot be tried on a blank image alone, and its backbone can."""
+    if not isinstance(model, UniT) or model.bbox_head is not None:
+        return fold(model)
+    if hasattr(model, "backbone"):
+        fold(model.backbone, torch.zeros(1, 3, 64, 64))
+    return model
 
 
 def load(
-    checkpoint: str | Path, device: str | None = None, cfg_options: dict | None = None
+    checkpoint: str | Path,
+    device: str | None = None,
+    cfg_options: dict | None = None,
+    task: str | None = None,
 ) -> Predictor:
     """A callable that takes paths, arrays or PIL images. It uses a GPU if there is one.
 
     Args:
+        checkpoint: Or an export.
         cfg_options: Changes to the stored config, such as ``{"model.test_cfg.rcnn.flip": True}``.
+        task: A UniT's, for calls that name none.
     """
-    stored = StoredModel.read(checkpoint)
+    stored = read_model(checkpoint, cfg_options)
     merge_overrides(stored.cfg, cfg_options)
     with naming_bad_settings():
-        return Predictor(stored, device)
+        return Predictor(stored, device, task)

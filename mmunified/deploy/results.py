@@ -1,50 +1,55 @@
 """A model's data sample as the plain values that users get."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from mmengine.structures import BaseDataElement, InstanceData
 
+from mmunified.deploy.tasks import Task
 from mmunified.ops import masks
 
+_ATTRIBUTES = 3  # of each object
 
-def describe(sample: BaseDataElement, classes: Sequence[str], threshold: float) -> dict[str, Any]:
+
+def describe(sample: BaseDataElement, task: Task, threshold: float) -> dict[str, Any]:
     """``detections``, which may be empty, and what else the sample has.
 
     | In the sample | In the result |
     |---|---|
     | ``pred_instances``: ``bboxes``, ``scores``, ``labels`` | ``box``, ``score``, ``label`` |
     | ``pred_instances.masks``, (D, H, W) | ``mask`` |
-    | ``pred_instances.attributes``, a list of D plain values | ``attributes`` |
-    | ``pred_answer``, a plain value | ``answer`` |
-    | ``pred_label_scores``, (K,) | ``labels`` |
+    | ``pred_instances.attribute_scores``, (D, A) | ``attributes``, the best three |
+    | ``pred_label``, an index | ``answer`` |
+    | ``pred_scores`` or ``pred_label_scores``, (K,) | ``labels`` |
     | ``pred_embedding``, (C,) | ``embedding`` |
     """
     result: dict[str, Any] = {"detections": []}
     if "pred_instances" in sample:
-        result["detections"] = _detections(sample.pred_instances, classes, threshold)
-    if "pred_answer" in sample:
-        result["answer"] = sample.pred_answer
-    if "pred_label_scores" in sample:
-        scored = zip(classes, sample.pred_label_scores.tolist(), strict=True)
-        result["labels"] = [
-            {"label": label, "score": score}
-            for label, score in sorted(scored, key=lambda pair: -pair[1])
-            if score >= threshold
-        ]
+        result["detections"] = _detections(sample.pred_instances, task, threshold)
+    if "pred_label" in sample:
+        result["answer"] = task.classes[sample.pred_label]
+    if (scores := sample.get("pred_scores", sample.get("pred_label_scores"))) is not None:
+        ranked = _ranked(task.classes, scores.tolist())
+        result["labels"] = [one for one in ranked if one["score"] >= threshold]
     if "pred_embedding" in sample:
         result["embedding"] = sample.pred_embedding.tolist()
     return result
 
 
-def _detections(found: InstanceData, classes: Sequence[str], threshold: float) -> list[dict]:
+def _ranked(names: Sequence[str], scores: Iterable[float]) -> list[dict]:
+    pairs = sorted(zip(names, scores, strict=True), key=lambda pair: -pair[1])
+    return [{"label": name, "score": score} for name, score in pairs]
+
+
+def _detections(found: InstanceData, task: Task, threshold: float) -> list[dict]:
     rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
     detections = []
     for index, (label, score, box) in enumerate(rows):
         if score >= threshold:
-            detections.append({"label": classes[label], "score": score, "box": box})
+            detections.append({"label": task.classes[label], "score": score, "box": box})
             if "masks" in found:
                 detections[-1]["mask"] = masks.encode(found.masks[index].cpu().numpy())
-            if "attributes" in found:
-                detections[-1]["attributes"] = found.attributes[index]
+            if "attribute_scores" in found and task.attributes:
+                ranked = _ranked(task.attributes, found.attribute_scores[index].tolist())
+                detections[-1]["attributes"] = ranked[:_ATTRIBUTES]
     return sorted(detections, key=lambda one: -one["score"])

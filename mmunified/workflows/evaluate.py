@@ -1,16 +1,22 @@
 """`mmunified test`: a checkpoint's metrics on labelled data, and a report of its errors."""
 
+import copy
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from mmdet.utils import get_test_pipeline_cfg
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
+from mmunified.deploy.export.model import ExportedModel, read_model
 from mmunified.deploy.stored import StoredModel
 from mmunified.engine.curves import Curves
+from mmunified.errors import UserError, check_choice
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.runner import quiet_runner
+from mmunified.unit.folders import keep_detection
 from mmunified.workflows.own_data import use_data, use_proposals
 from mmunified.workflows.pretraining import evaluate_encoder
 from mmunified.workflows.report.analysis import Analysis
@@ -28,23 +34,27 @@ def evaluate(
     out: str | Path | None = None,
     curves_from: str | Path | None = None,
     proposals: str | Path | None = None,
+    task: str | None = None,
 ) -> dict:
     """The ``metrics``, overall and ``per_class``, on a split: by default test, else val.
 
     Data with no splits is tested on the images that the checkpoint was not trained on.
 
     Args:
+        checkpoint: Or an export.
         out: The report's HTML file, or its folder; by default that of the checkpoint.
         curves_from: A later checkpoint of the same run, whose training curves go further.
         proposals: A proposal file to use in place of the model's RPN.
+        task: One of a UniT's detection tasks; by default the first.
     """
-    stored = StoredModel.read(checkpoint)
+    stored = read_model(checkpoint, cfg_options)
     if stored.cfg.model.type == "CPC":
         return evaluate_encoder(checkpoint, data, split)
+    if stored.cfg.model.type == ExportedModel.__name__ and not stored.cfg.test_evaluator:
+        raise UserError(f"`test` scores an export's boxes, and {stored.path} gives none")
+    stored = with_detection_only(stored, task)
     cfg = _test_config(stored)
-    # Data without a validation split is split again as it was for training.
-    seed = next((p["split_seed"] for p in components(stored.cfg) if "split_seed" in p), 0)
-    labelled = use_data(cfg, data, stored.classes, seed)
+    labelled = use_data(cfg, data, stored.classes, split_seed(stored))
     dataset = cfg.test_dataloader.dataset
     has_no_splits = dataset.split == "val" and labelled.held_out_seed is not None
     dataset.split = split or ("all" if has_no_splits else dataset.split)
@@ -83,13 +93,40 @@ def evaluate(
     return result
 
 
+def split_seed(stored: StoredModel) -> int:
+    """Data without a validation split is split again as it was for training."""
+    return next((p["split_seed"] for p in components(stored.cfg) if "split_seed" in p), 0)
+
+
+def with_detection_only(stored: StoredModel, task: str | None) -> StoredModel:
+    """A UniT without its other tasks. Any other model as it is."""
+    tasks = stored.cfg.model.get("tasks") if stored.cfg.model.type.endswith("UniT") else None
+    if not tasks:
+        return stored
+    if task:
+        check_choice("task", task, [k for k, one in tasks.items() if "num_classes" in one["head"]])
+    cfg = copy.deepcopy(stored.cfg)
+    cfg.model.tasks = {task: cfg.model.tasks[task]} if task else cfg.model.tasks
+    keep_detection(cfg)
+    (kept,) = cfg.model.tasks.values()
+    return replace(stored, cfg=cfg, classes=tuple(kept.get("classes") or stored.classes))
+
+
+def metric_settings(stored: StoredModel) -> list[dict]:
+    """The stored metrics, without the files that they would read or write."""
+    return [
+        {key: value for key, value in metric.items() if "file" not in key}
+        for metric in as_list(stored.cfg.test_evaluator)
+    ]
+
+
 def _test_config(stored: StoredModel) -> Config:
     """Only what testing needs: a stored config's hooks and output files are not ours to run."""
     loader = stored.cfg.test_dataloader
-    settings = {
+    settings: dict[str, Any] = {
         "default_scope": "mmdet",
         "model": stored.cfg.model,
-        "load_from": str(stored.path),
+        "load_from": str(stored.path) if stored.state_dict else None,
         "test_cfg": {"type": "TestLoop"},
         "test_dataloader": {
             "batch_size": loader.get("batch_size", 1),
@@ -97,10 +134,9 @@ def _test_config(stored: StoredModel) -> Config:
             "sampler": {"type": "DefaultSampler", "shuffle": False},
             "dataset": {"pipeline": get_test_pipeline_cfg(stored.cfg)},
         },
-        "test_evaluator": [
-            {key: value for key, value in metric.items() if "file" not in key}
-            for metric in as_list(stored.cfg.test_evaluator)
-        ],
+        "test_evaluator": metric_settings(stored),
         "default_hooks": {"progress": {"type": "ProgressBarHook"}},
     }
+    if "tasks" in stored.cfg.model:  # It drops the weights of the other tasks.
+        settings["default_hooks"]["fine_tune"] = {"type": "UniTTaskHook"}
     return Config(settings, format_python_code=False)

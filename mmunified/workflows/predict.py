@@ -20,12 +20,15 @@ from mmunified.workflows.prediction.coco_ids import CocoIds
 from mmunified.workflows.prediction.outputs import Frame
 from mmunified.workflows.prediction.sources import Source, find_sources, refuse_overwriting
 from mmunified.workflows.prediction.video import VideoReader
+from mmunified.workflows.writing import JsonList
+
+_SHOWN_ANSWERS = 20  # The file has them all.
 
 
 def predict(
     checkpoint: str | Path,
-    inputs: Sequence[str | Path],
-    out: str | Path,
+    inputs: Sequence[str | Path] = (),
+    out: str | Path = "predict-output",
     score: float = DEFAULT_SCORE,
     batch_size: int = 8,
     tile: int | None = None,
@@ -34,6 +37,8 @@ def predict(
     pictures: bool = True,
     proposals: str | Path | None = None,
     cfg_options: dict | None = None,
+    task: str | None = None,
+    text: Sequence[str] | str = (),
 ) -> dict:
     """Writes ``predictions.json`` and, in the inputs' own folder structure, a picture of each.
 
@@ -45,22 +50,27 @@ def predict(
         formats: Also writes these: "coco", "yolo".
         annotations: Writes COCO results with the ids of this COCO file.
         proposals: A proposal file that names the images.
+        task, text: A UniT's task, and the one or two texts that go with each image, or alone.
     """
     out = Path(out)
     for name in formats:
         check_choice("format", name, ("coco", "yolo"))
+    asked = [(text,) if isinstance(text, str) else tuple(text)] if text else None
+    if asked and not inputs:
+        result = load(checkpoint, cfg_options=cfg_options)(score=score, task=task, text=asked)[0]
+        return _write_answer(out, asked[0], result)
     sources = find_sources(inputs, out)
     if pictures:
         refuse_overwriting(sources, out, is_earlier_output=(out / outputs.LISTING).is_file())
     given = _proposals_by_path(Path(proposals), sources) if proposals else None
-    predictor = load(checkpoint, cfg_options=cfg_options)
+    predictor = load(checkpoint, cfg_options=cfg_options).for_task(task, True, bool(asked))
     ids = _coco_ids(predictor, sources, annotations) if annotations or "coco" in formats else None
 
     failed: list[dict] = []
     counts = dict.fromkeys(("images", "videos", "frames", "tiled", "detections"), 0)
     files: list[outputs.Output] = []
+    answers: list[dict] = []
     pending: deque[Frame] = deque()
-
     waiting: deque[Proposals] = deque()
 
     def images() -> Iterator[np.ndarray]:
@@ -79,7 +89,7 @@ def predict(
 
     with ExitStack() as stack:
         in_turn = (waiting.popleft() for _ in count()) if given else None
-        for result in predictor.stream(images(), score, batch_size, tile, in_turn):
+        for result in predictor.stream(images(), score, batch_size, tile, in_turn, text=asked):
             # Not before the first result: a run that fails at once leaves an earlier one whole.
             files = files or _open_outputs(stack, out, predictor.classes, pictures, ids, formats)
             frame = pending.popleft()
@@ -89,10 +99,18 @@ def predict(
             counts["videos"] += frame.number == 0
             counts["tiled"] += "tile" in result
             counts["detections"] += len(result["detections"])
+            if "answer" in result and len(answers) < _SHOWN_ANSWERS:
+                answers.append({"file": str(frame.source.path), **result})
     if not files:
         raise UserError("None of the inputs is a readable image or video")
     paths = {name: str(path) for file in files for name, path in file.paths.items()}
-    return {**counts, **paths, "failed": failed}
+    return {**counts, **paths, "failed": failed} | ({"answers": answers} if answers else {})
+
+
+def _write_answer(out: Path, text: Sequence[str], result: dict) -> dict:
+    file, entry = JsonList(out / outputs.LISTING), {"file": None, "text": list(text), **result}
+    file.extend([entry])
+    return {"answers": [entry], "predictions": str(file.path)}
 
 
 def _proposals_by_path(file: Path, sources: list[Source]) -> dict[Path, Proposals]:

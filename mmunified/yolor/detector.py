@@ -1,6 +1,5 @@
 """The YOLOR detector."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -85,7 +84,7 @@ class YOLOR(SingleStageDetector):
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         multiple = self.bbox_head.strides[-1]
         height, width = batch_inputs.shape[-2:]
-        if height % multiple or width % multiple:
+        if torch.jit.is_tracing() or height % multiple or width % multiple:
             batch_inputs = self._pad(batch_inputs, (0, -width % multiple, 0, -height % multiple))
         images = batch_inputs.contiguous(memory_format=torch.channels_last)
         features = self.neck(self.backbone(images))
@@ -102,6 +101,14 @@ class YOLOR(SingleStageDetector):
         mean, std = (getattr(self.data_preprocessor, *pair) for pair in (("mean", 0), ("std", 1)))
         grey = (GREY - mean) / std
         return F.pad(images - grey, padding) + grey
+
+    def padded(self, images: Tensor) -> tuple[Tensor, int, int]:
+        """The images as ``pad_to`` has them at test time, and the padding's left and top."""
+        step = self.test_cfg.get("pad_to", 64)
+        half = (step + 1) // 2
+        rows, columns = (half + -(side + half) % step for side in images.shape[-2:])
+        left, top = columns // 2, rows // 2
+        return self._pad(images, (left, columns - left, top, rows - top)), left, top
 
     def loss(self, batch_inputs: Tensor, batch_data_samples: SampleList) -> dict[str, Tensor]:
         features = self.extract_feat(batch_inputs)
@@ -164,10 +171,8 @@ class YOLOR(SingleStageDetector):
             images = F.interpolate(images, size, mode="bilinear")
         if flip:
             images = images.flip(-1)
-        step = self.test_cfg.get("pad_to", 64)
-        rows, columns = (step * math.ceil(side / step + 0.5) - side for side in images.shape[-2:])
-        left, top = columns // 2, rows // 2
-        features = self.extract_feat(self._pad(images, (left, columns - left, top, rows - top)))
+        padded, left, top = self.padded(images)
+        features = self.extract_feat(padded)
         (maps,) = self.bbox_head(features)
         boxes, scores = self._candidates(features, maps)
         origin = boxes.new_tensor([left, top] * 2)

@@ -16,9 +16,8 @@ FIRST_CLASS = 5
 
 def flatten(maps: Sequence[Tensor], num_anchors: int) -> Tensor:
     """Raw maps, (N, A·(5+K), H, W) each, as (N, P, 5+K)."""
-    return torch.cat(
-        [m.permute(0, 2, 3, 1).reshape(len(m), -1, m.shape[1] // num_anchors) for m in maps], dim=1
-    )
+    shape = maps[0].shape[0], -1, int(maps[0].shape[1]) // num_anchors
+    return torch.cat([m.permute(0, 2, 3, 1).reshape(shape) for m in maps], dim=1)
 
 
 @dataclass(frozen=True)
@@ -43,13 +42,11 @@ class Priors:
     def of(cls, maps: Sequence[Tensor], anchors: Tensor, strides: Sequence[int]) -> "Priors":
         tables, levels = [], []
         for level, (raw, stride) in enumerate(zip(maps, strides, strict=True)):
-            rows, columns = raw.shape[-2:]
-            table = anchors.new_empty(rows, columns, anchors.shape[1], 5)
-            table[..., 0] = torch.arange(columns, device=raw.device)[:, None]
-            table[..., 1] = torch.arange(rows, device=raw.device)[:, None, None]
-            table[..., 2] = stride
-            table[..., 3:] = anchors[level]
-            tables.append(table.view(-1, 5))
+            row, column = (torch.arange(n, device=raw.device).to(anchors) for n in raw.shape[-2:])
+            sizes = anchors[level].unbind(1)
+            parts = column[:, None], row[:, None, None], torch.full_like(sizes[0], stride), *sizes
+            shape = *raw.shape[-2:], anchors.shape[1]
+            tables.append(torch.stack([x.expand(shape) for x in parts], dim=-1).view(-1, 5))
             levels.append(torch.full_like(tables[-1][:, 0], level, dtype=torch.long))
         grids = torch.tensor([raw.shape[:1:-1] for raw in maps], device=anchors.device)
         return cls(

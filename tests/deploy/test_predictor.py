@@ -11,7 +11,9 @@ from pycocotools import mask as coco
 
 import mmunified
 from mmunified.deploy import inputs
+from mmunified.deploy.predictor import run
 from mmunified.deploy.results import describe
+from mmunified.deploy.tasks import Task
 from mmunified.host.safe_config import config_text
 from mmunified.workflows.drawing import draw_result
 from mmunified.workflows.settings import components, set_size
@@ -51,7 +53,7 @@ def test_a_mixed_batch_gives_each_image_its_own_boxes(mask_rcnn):
     for image, result in zip(images, mask_rcnn(images, 0), strict=True):
         np.testing.assert_allclose(boxes(result), boxes(mask_rcnn(image, 0)), atol=0.01)
         assert len(boxes(result)) == 4
-    padded = mask_rcnn._run([mask_rcnn._prepare(image) for image in images])[0]
+    padded = run(mask_rcnn.model, map(mask_rcnn.pipeline, images))[0]
     assert not np.allclose(padded.pred_instances.bboxes, boxes(mask_rcnn(images[0], 0)), atol=0.01)
 
 
@@ -108,7 +110,7 @@ def test_every_kind_of_result_is_described_and_drawn():
     pixels = torch.zeros(2, 120, 160, dtype=torch.bool)
     pixels[1, 30:40, 30:50] = True
     sample = DetDataSample(
-        pred_answer="two",
+        pred_label=1,
         pred_embedding=torch.tensor([0.0, 1.0]),
         pred_label_scores=torch.tensor([0.5, 0.75]),
         pred_instances=InstanceData(
@@ -116,14 +118,14 @@ def test_every_kind_of_result_is_described_and_drawn():
             scores=torch.tensor([0.125, 0.5]),
             labels=torch.tensor([0, 1]),
             masks=pixels,
-            attributes=[[], [{"label": "red", "score": 0.5}]],
+            attribute_scores=torch.tensor([[1, 0], [0.25, 0.75]]),
         ),
     )
-    result = describe(sample, ("a", "b"), 0.25)
+    result = describe(sample, Task("", ("a", "b"), ("big", "red")), 0.25)
     (found,) = result["detections"]
     assert (coco.decode(found["mask"]) == pixels[1].numpy()).all()
-    assert (found["label"], found["attributes"]) == ("b", [{"label": "red", "score": 0.5}])
-    assert (result["answer"], result["embedding"]) == ("two", [0, 1])
+    assert (found["label"], found["attributes"][0]) == ("b", {"label": "red", "score": 0.75})
+    assert (result["answer"], result["embedding"]) == ("b", [0, 1])
     assert [one["label"] for one in result["labels"]] == ["b", "a"]
 
     def drawn(without=None):
@@ -134,4 +136,5 @@ def test_every_kind_of_result_is_described_and_drawn():
     assert ((drawn() != drawn("mask")).any(2) == pixels[1].numpy()).all()
     for key in ("attributes", "answer", "labels", "embedding"):
         assert (drawn() != drawn(key)).any(), key
-    assert describe(DetDataSample(pred_answer="no"), (), 0) == {"detections": [], "answer": "no"}
+    answer = describe(DetDataSample(pred_label=0), Task("", ("no",)), 0)
+    assert answer == {"detections": [], "answer": "no"}

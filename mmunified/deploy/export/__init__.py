@@ -1,0 +1,1 @@
+"""Models as files for other runtimes: their graphs, formats and checks."""
