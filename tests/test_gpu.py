@@ -7,7 +7,9 @@ import torch
 from mmengine.optim import build_optim_wrapper
 
 import mmunified
+from mmunified.ops.roi_pool import ROUNDINGS, roi_max_pool
 from models import build, config, random_boxes, sample
+from regions import LITE, picture, small
 
 pytestmark = pytest.mark.gpu
 CONFIGS = [
@@ -39,7 +41,7 @@ def test_losses(name):
 
 
 @pytest.mark.parametrize("wrapper_type", ["MixedPrecisionOptimWrapper", "AmpOptimWrapper"])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*CONFIGS, LITE, "unified/yolor-multipath-tiny_coco"])
 def test_mixed_precision_fits_a_batch(name, wrapper_type):
     model = build(name).cuda()
     wrapper = build_optim_wrapper(
@@ -47,6 +49,30 @@ def test_mixed_precision_fits_a_batch(name, wrapper_type):
     )
     losses = [model.train_step(batch(), wrapper)["loss"].item() for _ in range(40)]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("rounding", ROUNDINGS)
+def test_roi_pooling(rounding):
+    generator = torch.Generator().manual_seed(0)
+    rois = torch.nn.functional.pad(random_boxes(generator, 50, 96, 128), (1, 0))
+    maps, found = torch.randn(1, 8, 24, 32, generator=generator), []
+    for device in ("cuda", "cpu"):
+        x = maps.to(device).requires_grad_()
+        pooled = roi_max_pool(x, rois.to(device), 7, 0.25, rounding)
+        found.append((pooled, *torch.autograd.grad(pooled.sum(), x)))
+    torch.testing.assert_close(*found, check_device=False)
+
+
+@torch.no_grad()
+def test_multipath_with_every_refinement():
+    model, pyramid = small(test_dtype="float32"), dict(short_sides=(96, 192), max_long_side=300)
+    model.test_cfg.rcnn.update(flip=True, pyramid=pyramid, fractional_pooling=2, localisations=2)
+    model.test_cfg.rcnn.box_voting = 0.5
+    found = [
+        model.to(device).predict(picture().to(device), [sample(96, 128)])[0].pred_instances.scores
+        for device in ("cuda", "cpu")
+    ]
+    torch.testing.assert_close(found[0][:3].cpu(), found[1][:3], rtol=0, atol=0.01)
 
 
 def test_predictions(trained, shapes):

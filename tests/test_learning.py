@@ -21,9 +21,12 @@ def test_demo(tmp_path):
     assert len(list((tmp_path / "predictions").glob("*.jpg"))) == 40
 
 
-@pytest.mark.parametrize("model, epochs", [("yolor-tiny", 15), ("yolor-resnet18", 8)])
-def test_bccd(model, epochs, shared, tmp_path):
-    assert validation(model, shared / "data/bccd", tmp_path, epochs)["coco/bbox_mAP"] > 0.53
+@pytest.mark.parametrize(
+    "model, epochs, least",
+    [("yolor-tiny", 15, 0.53), ("yolor-resnet18", 8, 0.53), ("multipath-lite", 4, 0.45)],
+)
+def test_bccd(model, epochs, least, shared, tmp_path):
+    assert validation(model, shared / "data/bccd", tmp_path, epochs)["coco/bbox_mAP"] > least
 
 
 @pytest.mark.parametrize("kind", ["one-large", "dozen-small", "mixed-sizes"])

@@ -24,7 +24,8 @@ def mask_evaluation(
     truths: Sequence[np.ndarray], found: Sequence[np.ndarray], masks: Sequence[Masks], classes: int
 ) -> Any:
     """hotcoco's evaluation. The rows are those of ``FastCocoMetric``, image by image."""
-    images, objects, results = [], [], []
+    images, results = [], []
+    objects: list[dict] = []
     for image, (truth, detections, (true_masks, own_masks)) in enumerate(
         zip(truths, found, masks, strict=True), start=1
     ):

@@ -86,7 +86,7 @@ def _replace_dataset(
     holder = loader
     while "dataset" in holder["dataset"]:  # Wrappers stay.
         holder = holder["dataset"]
-    pipeline = next(
+    pipeline: list = next(
         (part["pipeline"] for part in components(holder["dataset"]) if "pipeline" in part), []
     )
     holder["dataset"] = {
