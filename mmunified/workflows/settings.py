@@ -44,7 +44,9 @@ def set_size(cfg: Config, size: int) -> None:
     ratio = size / int(max(sides))
 
     def scaled(value: Any) -> Any:
-        return round(value * ratio) if isinstance(value, int) else tuple(map(scaled, value))
+        if isinstance(value, int):
+            return round(value * ratio)
+        return type(value)(map(scaled, value))  # To mmcv, a tuple is one size and a list several.
 
     # One step can stand in several pipelines.
     for step, key in {(id(step), key): (step, key) for step, key in _sizes(cfg)}.values():
