@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from mmengine.config import DictAction
+from PIL.Image import DecompressionBombWarning
 
 from mmunified.cli import printing
 from mmunified.errors import UserError
@@ -44,6 +45,7 @@ def run(arguments: Namespace) -> int:
     if not sys.warnoptions:  # The host stack's deprecations are nothing that a user can mend.
         warnings.simplefilter("ignore", FutureWarning)
         warnings.filterwarnings("ignore", "pkg_resources is deprecated")
+        warnings.simplefilter("ignore", DecompressionBombWarning)  # We have a limit of our own.
         warnings.filterwarnings("ignore", module="mmengine|mmdet|mmcv|torch")
     try:
         device = options.pop("device", "cpu")

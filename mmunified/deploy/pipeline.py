@@ -53,7 +53,9 @@ class Pipeline:
         for one in prepared:
             if (text := next(remaining, None)) is None:
                 raise unequal
-            yield {**one, "data_samples": one["data_samples"].new(metainfo={"text": text})}
+            sample = one["data_samples"].clone()
+            sample.set_metainfo({"text": text})
+            yield {**one, "data_samples": sample}
         if len(texts) > 1 and next(remaining, None):
             raise unequal
 

@@ -49,7 +49,9 @@ def evaluate(
     """
     stored = read_model(checkpoint, cfg_options)
     if stored.cfg.model.type == "CPC":
-        return evaluate_encoder(checkpoint, data, split)
+        result = {**evaluate_encoder(checkpoint, data, split), "best_threshold": None}
+        report = report_path(out, stored.path, result["split"])
+        return _reported(result, report, stored, Path(data).absolute(), None, curves_from)
     if stored.cfg.model.type == ExportedModel.__name__ and not stored.cfg.test_evaluator:
         raise UserError(f"`test` scores an export's boxes, and {stored.path} gives none")
     stored = with_detection_only(stored, task)
@@ -84,11 +86,22 @@ def evaluate(
         "metrics": {name: float(value) for name, value in metrics.items()},
         "per_class": per_class[0],
         "best_threshold": analysis.summary() if analysis else None,
-        "report": str(report),
     }
+    return _reported(result, report, stored, labelled.source, analysis, curves_from)
+
+
+def _reported(
+    result: dict,
+    report: Path,
+    stored: StoredModel,
+    data: Path,
+    analysis: Analysis | None,
+    curves_from: str | Path | None,
+) -> dict:
+    result = {**result, "report": str(report)}
     if is_main_process():
         meta = read_checkpoint(curves_from)["meta"] if curves_from else stored.meta
-        facts = {"Checkpoint": stored.path.absolute(), "Data": labelled.source}
+        facts = {"Checkpoint": stored.path.absolute(), "Data": data}
         write_report(report, facts, result, analysis, Curves.stored_in(meta))
     return result
 

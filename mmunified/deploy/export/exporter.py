@@ -141,10 +141,9 @@ class Exporter:
             prepared = self._prepared(self._plain, images, lowest)
             try:
                 found = run(model, prepared)
-            except UserError:
-                raise
             except Exception as error:  # The runtimes' exceptions have no common base.
-                raise checking.Mismatch(f"on {name}, it fails: {last_line(error)}") from error
+                cause = last_line(error.__cause__ or error)
+                raise checking.Mismatch(f"on {name}, it fails: {cause}") from error
             counts = checking.compare(wanted, found, tolerance, f"on {name}", lowest)
             reports.append({"case": name} | (counts if counts["detections"] else {}))
         return reports

@@ -79,5 +79,5 @@ def naming_damage(path: Path) -> Iterator[None]:
         ) from error
 
 
-def last_line(error: Exception) -> str:
+def last_line(error: BaseException) -> str:
     return (str(error).strip() or repr(error)).splitlines()[-1].rstrip(". ")[-300:]

@@ -17,7 +17,7 @@ _QUANTISED = re.compile(r"/(backbone|neck|towers\.\d+)/")
 
 def convert(onnx: Path, path: Path, description: Description) -> None:
     ov = runtime("openvino", "openvino")
-    model = ov.Core().read_model(onnx)
+    model = ov.convert_model(onnx)
     model.set_rt_info(description.to_json(), KEY)
     ov.save_model(model, path, compress_to_fp16=False)
 

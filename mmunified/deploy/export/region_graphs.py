@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+import torchvision
 from mmcv.ops import RoIAlign
 from mmdet.models import RPNHead
 from torch import Tensor
@@ -26,13 +27,18 @@ _REPRODUCED = (
 )
 
 
-def _check_roi_head(roi_head: Any) -> None:
+def _make_traceable(roi_head: Any) -> None:
     if roi_head.with_mask:
         raise refuse("a mask head", "export a model that has only boxes")
-    layer = roi_head.bbox_roi_extractor.roi_layers[0]
-    if not isinstance(layer, RoIAlign) and getattr(layer, "rounding", None) != "fast_rcnn":
-        kind = f"rounding={layer.rounding!r}" if isinstance(layer, RoIMaxPool) else layer
-        raise refuse(f"RoI pooling with {kind}", "train with the default pooling, or RoIAlign")
+    layers = roi_head.bbox_roi_extractor.roi_layers
+    for level, layer in enumerate(layers):
+        if isinstance(layer, RoIAlign) and layer.pool_mode == "avg":
+            # mmcv's translation to ONNX is for opsets before 13.
+            settings = layer.output_size, layer.spatial_scale, layer.sampling_ratio, layer.aligned
+            layers[level] = torchvision.ops.RoIAlign(*settings)
+        elif getattr(layer, "rounding", None) != "fast_rcnn":
+            kind = f"rounding={layer.rounding!r}" if isinstance(layer, RoIMaxPool) else layer
+            raise refuse(f"RoI pooling with {kind}", "train with the default pooling, or RoIAlign")
 
 
 def _score(
@@ -70,7 +76,7 @@ class RegionGraph(Graph):
             if value and key not in _REPRODUCED:
                 raise refuse(f"model.test_cfg.rcnn.{key}", "set it to None with --cfg-options")
         for member in (model, *model.ensemble):
-            _check_roi_head(member.roi_head)
+            _make_traceable(member.roi_head)
         self.overlap = overlap_limit(self.cfg["nms"])
         self.max_given = next((s.max_proposals for s in steps if type(s) is WithProposals), None)
         if "proposals" not in self.inputs:
@@ -143,7 +149,7 @@ class GivenRegionGraph(RegionGraph):
 class YOLORMultiPathGraph(YOLORGraph):
     def __init__(self, model: Any, task: Task, steps: Sequence[Any]) -> None:
         super().__init__(model, task, steps)
-        _check_roi_head(model.roi_head)
+        _make_traceable(model.roi_head)
 
     def candidates(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         model, (boxes, scores) = self.model, super().candidates(features)
