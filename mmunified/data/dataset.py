@@ -4,7 +4,6 @@ import colorsys
 import logging
 import os
 import statistics
-from pathlib import Path
 from typing import Any
 
 from mmdet.datasets import BaseDetDataset
@@ -12,8 +11,7 @@ from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
 from mmunified.data.labelled import LabelledData
-from mmunified.data.proposal_files import read_proposals
-from mmunified.data.proposal_matching import SPLIT, Named, match_proposals
+from mmunified.data.proposal_matching import proposals_of_split
 from mmunified.data.reading import read_data
 from mmunified.errors import UserError, listing
 
@@ -84,11 +82,8 @@ class FolderDataset(BaseDetDataset):
         ]
 
     def load_proposals(self) -> None:
-        data, path = self._read(), os.path.join(self.data_root or "", self.proposal_file)
-        own = [Named(sample.path, sample.image_id) for sample in data.split(self.split)]
-        others = {Named(sample.path, sample.image_id) for sample in data.everything} - set(own)
-        file = read_proposals(Path(path.replace(SPLIT, self.split)))
-        matched = match_proposals(file, own, [] if SPLIT in path else list(others))
+        path = os.path.join(self.data_root or "", self.proposal_file)
+        matched = proposals_of_split(path, self._read(), self.split)
         for info, proposals in zip(self.data_list, matched, strict=True):
             info["proposals"] = proposals
 

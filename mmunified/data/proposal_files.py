@@ -53,9 +53,23 @@ def checked_proposals(boxes: Any, scores: Any = None, masks: list | None = None)
     fine = np.isfinite(boxes).all(1) & np.isfinite(scores) & (boxes[:, 2:] >= boxes[:, :2]).all(1)
     if not fine.all():
         raise ValueError(f"box {boxes[~fine][0].tolist()} is not x1, y1, x2, y2 with a score")
+    for mask in masks or ():
+        _check_mask(mask)
     order = np.argsort(-scores, kind="stable")
     found = Proposals(bboxes=boxes[order], scores=scores[order])
     return found if masks is None else {**found, "masks": [masks[row] for row in order]}
+
+
+def _check_mask(mask: Any) -> None:
+    if isinstance(mask, list):
+        fine = all(isinstance(part, list) and np.array(part).dtype.kind in "if" for part in mask)
+    else:
+        fine = isinstance(mask, dict) and {"size", "counts"} <= mask.keys()
+        # pycocotools leaves pixels that the runs do not cover uninitialised.
+        if fine and isinstance(mask["counts"], list):
+            fine = sum(mask["counts"]) == np.prod(mask["size"])
+    if not fine:
+        raise ValueError(f"the mask {mask!r:.60} is not COCO's list of polygons or run lengths")
 
 
 def read_proposals(path: Path) -> ProposalFile:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mmunified.data.coco import plain_id
-from mmunified.data.files import fold
+from mmunified.data.files import fold, read_lines
 from mmunified.data.images import IMAGE_SUFFIXES
-from mmunified.data.proposal_files import ProposalFile, Proposals, checked_proposals
+from mmunified.data.labelled import LabelledData
+from mmunified.data.proposal_files import ProposalFile, Proposals, checked_proposals, read_proposals
 from mmunified.errors import UserError
 
 SPLIT = "{split}"  # in the path of a proposal file
@@ -37,6 +38,29 @@ def entry_names(paths: Sequence[Path]) -> list[str]:
         if len(set(names)) == len(set(paths)):
             break
     return names
+
+
+def proposals_of_split(
+    path: str | Path, data: LabelledData, split: str, is_own_file: bool = False
+) -> list[Proposals]:
+    """For each image of a split. Unless the file is the split's own, no entry may fit another."""
+    own = [Named(sample.path, sample.image_id) for sample in data.split(split)]
+    others = {Named(sample.path, sample.image_id) for sample in data.everything} - set(own)
+    file = read_proposals(Path(str(path).replace(SPLIT, split)))
+    listed = _as_listed(own, data) if split == "trainval" else own
+    found = match_proposals(file, listed, [] if is_own_file or SPLIT in str(path) else list(others))
+    by_image = dict(zip(listed, found, strict=True))
+    return [by_image[image] for image in own]
+
+
+def _as_listed(images: list[Named], data: LabelledData) -> list[Named]:
+    """'trainval' is joined from two splits, and a proposal file follows the data's own order."""
+    listing = images[0].path.parent.parent / "ImageSets/Main/trainval.txt"
+    if listing.is_file():
+        places = {_parts(line)[0]: number for number, line in read_lines(listing)}
+        return sorted(images, key=lambda image: places.get(_parts(image.path)[0], 0))
+    rows = {sample.path: row for row, sample in enumerate(data.everything)}
+    return sorted(images, key=lambda image: rows[image.path])
 
 
 def match_proposals(

@@ -37,7 +37,8 @@ class RegionDetector(TwoStageDetector, MixedPrecisionModel):
             this one's proposals are averaged with its own.
         test_dtype: "auto" is bfloat16 where the hardware has it. Also "bfloat16" or "float32".
         settings: Those of ``TwoStageDetector``. ``train_cfg.frozen_trunk_steps`` is the length of
-            the first training phase. docs/rcnn.md lists the settings of ``test_cfg.rcnn``.
+            the first training phase, or if under 1 its share of the run. docs/rcnn.md lists the
+            settings of ``test_cfg.rcnn``.
     """
 
     def __init__(
@@ -52,11 +53,14 @@ class RegionDetector(TwoStageDetector, MixedPrecisionModel):
 
     def extract_feat(self, batch_inputs: Tensor) -> tuple[Tensor, ...]:
         images = batch_inputs.contiguous(memory_format=torch.channels_last)
-        step = MessageHub.get_current_instance().get_info("iter", 0)
-        frozen = self.training and step < self.train_cfg.get("frozen_trunk_steps", 0)
+        frozen = self.training and self._is_first_phase()
         with torch.set_grad_enabled(torch.is_grad_enabled() and not frozen):
             features = self.backbone(images)
         return self.neck(features) if self.with_neck else features
+
+    def _is_first_phase(self) -> bool:
+        run, steps = MessageHub.get_current_instance(), self.train_cfg.get("frozen_trunk_steps", 0)
+        return run.get_info("iter", 0) < steps * (run.get_info("max_iters", 0) if steps < 1 else 1)
 
     def _forward(self, batch_inputs: Tensor, batch_data_samples: SampleList = None) -> tuple:
         features = self.extract_feat(batch_inputs)
@@ -122,6 +126,8 @@ class RegionDetector(TwoStageDetector, MixedPrecisionModel):
         passes = cfg.get("localisations", 1)
         scored = localise(views.averaged(scorers), proposals, limits, passes, regress)
         found, rows = select(*scored, cfg)
+        wanted = found.scores >= sample.get("lowest_score", 0)  # A mask is as large as the image.
+        found, rows = found[wanted], rows[wanted]
         if self.roi_head.with_mask:
             return self.roi_head.predict_mask(features, [sample.metainfo], [found], rescale)[0]
         if rescale:

@@ -18,7 +18,7 @@ def with_low_rank_layers(wraps: Mapping, ranks: Mapping[str, int], **settings: A
         layer = head.get_submodule(name)
         parent, _, child = name.rpartition(".")
         down = nn.Linear(layer.in_features, rank, bias=False)
-        up = nn.Linear(rank, layer.out_features)
+        up = nn.Linear(rank, layer.out_features, bias=layer.bias is not None)
         setattr(head.get_submodule(parent), child, nn.Sequential(down, up))
     return head
 
@@ -41,4 +41,5 @@ def factorise(layer: nn.Linear, rank: int) -> dict[str, Tensor]:
     weight = layer.weight
     left = torch.linalg.eigh((weight @ weight.T).double()).eigenvectors
     left = left[:, -rank:].flip(1).to(weight.dtype)
-    return {"0.weight": left.T @ weight, "1.weight": left.contiguous(), "1.bias": layer.bias.data}
+    bias = {} if layer.bias is None else {"1.bias": layer.bias.data}
+    return {"0.weight": left.T @ weight, "1.weight": left.contiguous(), **bias}

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-
 from mmdet.registry import MODELS
 from mmdet.utils import OptMultiConfig
 from mmengine.model import BaseModule

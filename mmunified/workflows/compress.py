@@ -44,7 +44,7 @@ def compress(
     """
     out = new_checkpoint_path(out)
     if data:
-        read_data(data)  # A mistake shows before the long part.
+        read_data(data).split(split or "all")  # A mistake shows before the long part.
     stored, chosen, counts = truncate(StoredModel.read(checkpoint), ranks)
     paths = write_checkpoint(out, stored.cfg, stored.state_dict, stored.meta)
     del stored  # It may be gigabytes.
@@ -69,14 +69,18 @@ def truncate(
     for prefix, settings in _box_heads(cfg.model):
         if settings["type"] == "LowRankHead":
             raise UserError(f"{checkpoint} is compressed already: start from the original")
-        own = {}
-        for name, layer in hidden_layers(model.get_submodule(prefix)).items():
-            rank, key = _rank(layer, ranks), f"{prefix}.{name}"
+        own, layers = {}, hidden_layers(model.get_submodule(prefix))
+        for name, layer in layers.items():
+            is_later = any(
+                x.out_features == layer.in_features for x in layers.values() if x is not layer
+            )
+            rank, key = _rank(layer, ranks, is_later), f"{prefix}.{name}"
             saved = layer.weight.numel() - rank * sum(layer.weight.shape)
             if saved > 0:
                 own[name] = chosen[key] = rank
                 after -= saved
-                del state[f"{key}.weight"], state[f"{key}.bias"]
+                for part in layer.state_dict():
+                    del state[f"{key}.{part}"]
                 state |= {f"{key}.{part}": x for part, x in factors(layer, rank).items()}
         wrapped = dict(settings)
         settings.clear()
@@ -91,7 +95,10 @@ def truncate(
 
 def _box_heads(model: Config, prefix: str = "") -> Iterator[tuple[str, dict]]:
     """The name and settings of each box head: a cascade and an ensemble have several."""
-    heads = (model.get("roi_head") or {}).get("bbox_head") or []
+    roi_head = model.get("roi_head") or {}
+    if "num_stages" in roi_head and isinstance(roi_head["bbox_head"], dict):  # one for all stages
+        roi_head["bbox_head"] = [dict(roi_head["bbox_head"]) for _ in range(roi_head["num_stages"])]
+    heads = roi_head.get("bbox_head") or []
     if isinstance(heads, dict):
         yield f"{prefix}roi_head.bbox_head", heads
     else:
@@ -100,8 +107,7 @@ def _box_heads(model: Config, prefix: str = "") -> Iterator[tuple[str, dict]]:
         yield from _box_heads(member, f"{prefix}ensemble.{index}.")
 
 
-def _rank(layer: nn.Linear, ranks: Sequence[int] | None) -> int:
-    is_later = layer.in_features <= layer.out_features
+def _rank(layer: nn.Linear, ranks: Sequence[int] | None, is_later: bool) -> int:
     if ranks:
         return ranks[is_later]
     return max(_SMALLEST_DEFAULT_RANK, round(layer.out_features * _SHARES[is_later]))
@@ -114,7 +120,7 @@ def _seconds(checkpoint: Path, data: str | Path | None) -> float:
     if data:
         image = read_image(read_data(data).everything[0].path)
     given = None
-    if not predictor.model.with_rpn:
+    if not getattr(predictor.model, "with_rpn", True):
         corners = np.sort(random.random((400, 2, 2)), axis=1) * image.shape[1::-1]
         given = checked_proposals(corners.reshape(-1, 4))
     times = []

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from mmdet.utils import get_test_pipeline_cfg
 from tqdm import tqdm
 
-from mmunified.data import read_data
+from mmunified.data import LabelledData, read_data
 from mmunified.data.files import walk
 from mmunified.data.images import find_images, read_image
 from mmunified.data.proposal_files import (
@@ -20,7 +21,13 @@ from mmunified.data.proposal_files import (
     proposal_file_content,
     read_proposals,
 )
-from mmunified.data.proposal_matching import Named, entry_names, match_proposals
+from mmunified.data.proposal_matching import (
+    SPLIT,
+    Named,
+    entry_names,
+    match_proposals,
+    proposals_of_split,
+)
 from mmunified.deploy import Predictor
 from mmunified.deploy.stored import StoredModel
 from mmunified.engine.coco_metric import headline_name
@@ -56,8 +63,10 @@ def proposals(
         detector: A Fast R-CNN or MultiPath checkpoint, to add its AP on the test split to each row.
     """
     _check_output(out, source)
-    images, instances = _images(Path(data), split)
-    found = [_first(one, limit) for one in _propose(source, images, limit)]
+    unlimited = _without_proposal_limit(detector) if detector else {}
+    images, labelled = _images(Path(data), split)
+    instances = [sample.instance_dicts() for sample in labelled.split(split)] if labelled else []
+    found = [_first(one, limit) for one in _propose(source, images, limit, labelled, split)]
     entries = dict(
         zip(entry_names([image.path.absolute() for image in images]), found, strict=True)
     )
@@ -76,7 +85,9 @@ def proposals(
     if detector:
         for count, row in zip(counts, rows, strict=True):
             best = {name: _first(one, count) for name, one in entries.items()}
-            row |= _detector_scores(detector, data, None if split == "all" else split, best)
+            row |= _detector_scores(
+                detector, data, None if split == "all" else split, best, unlimited
+            )
     return {**result, "scores": rows}
 
 
@@ -94,28 +105,36 @@ def _check_output(out: str | Path | None, source: str | Path) -> None:
         raise UserError(f"{out} exists. Remove it, or choose another --out")
 
 
-def _images(data: Path, split: str) -> tuple[list[Named], list[list[dict]]]:
-    """The images and, if there are labels, each one's objects."""
+def _images(data: Path, split: str) -> tuple[list[Named], LabelledData | None]:
+    """The images, and their data set if they have labels."""
     try:
-        samples = read_data(data).split(split)
+        labelled = read_data(data)
     except UserError:
         has_labels = data.is_dir() and any(walk(data, (".json", ".xml", ".txt")))
         if has_labels or not (paths := find_images(data)):
             raise
-        return [Named(path) for path in paths], []
-    return [Named(s.path, s.image_id) for s in samples], [s.instance_dicts() for s in samples]
+        return [Named(path) for path in paths], None
+    return [Named(s.path, s.image_id) for s in labelled.split(split)], labelled
 
 
 def _first(found: Proposals, count: int) -> Proposals:
     return {key: values[:count] for key, values in found.items()}  # type: ignore[index,return-value]
 
 
-def _propose(source: str | Path, images: Sequence[Named], limit: int) -> Iterable[Proposals]:
+def _propose(
+    source: str | Path,
+    images: Sequence[Named],
+    limit: int,
+    labelled: LabelledData | None,
+    split: str,
+) -> Iterable[Proposals]:
     paths = [image.path for image in images]
     if source == "selective-search":
         found = _searched(paths)
     elif _is_checkpoint(source):
         found = _detected(source, paths, limit)
+    elif labelled and os.path.exists(str(source).replace(SPLIT, split)):
+        return proposals_of_split(source, labelled, split, is_own_file=True)
     elif os.path.exists(source):
         return match_proposals(read_proposals(Path(source)), images)
     else:
@@ -140,16 +159,31 @@ def _detected(checkpoint: str | Path, paths: list[Path], limit: int) -> Iterator
         found = result["detections"]
         boxes = torch.tensor([one["box"] for one in found]).reshape(-1, 4)
         scores = torch.tensor([one["score"] for one in found]).reshape(-1, 1)
-        rows = best_after_nms(boxes, scores, 0, _SAME_BOX, limit)[0].tolist()
+        has_area = (boxes[:, 2:] > boxes[:, :2]).all(1, keepdim=True)
+        rows = best_after_nms(boxes, scores * has_area, 0, _SAME_BOX, limit)[0].tolist()
         masks = [found[row]["mask"] for row in rows] if all("mask" in d for d in found) else None
         yield checked_proposals(np.asarray(boxes[rows]), np.asarray(scores[rows]), masks)
 
 
+def _without_proposal_limit(checkpoint: str | Path) -> dict:
+    """The options with which a detector uses all the proposals that it is given."""
+    return {
+        f"test_dataloader.dataset.pipeline.{index}.{key}": None
+        for index, step in enumerate(get_test_pipeline_cfg(StoredModel.read(checkpoint).cfg))
+        for key in {"max_proposals", "num_max_proposals"} & step.keys()
+    }
+
+
 def _detector_scores(
-    checkpoint: str | Path, data: str | Path, split: str | None, entries: dict[str, Proposals]
+    checkpoint: str | Path,
+    data: str | Path,
+    split: str | None,
+    entries: dict[str, Proposals],
+    options: dict,
 ) -> dict[str, float]:
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "proposals.pkl")
         file.write_bytes(proposal_file_content(file.suffix, entries))
-        metrics = evaluate(checkpoint, data, split, out=folder, proposals=file)["metrics"]
+        scored = evaluate(checkpoint, data, split, cfg_options=options, out=folder, proposals=file)
+    metrics = scored["metrics"]
     return {f"detector_{headline_name(k)}": v for k, v in metrics.items() if headline_name(k)}

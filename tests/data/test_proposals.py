@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -141,6 +142,37 @@ def test_ids_that_splits_share_need_a_file_for_each(shapes, tmp_path):
         FolderDataset(str(shapes), "test", proposal_file=f"{tmp_path}/all.json")
 
 
+@pytest.mark.parametrize("with_train_and_val", [True, False])
+def test_a_file_in_order_follows_trainval_txt(with_train_and_val, shapes, tmp_path):
+    for folder in ("JPEGImages", "Annotations", "ImageSets/Main"):
+        (tmp_path / folder).mkdir(parents=True)
+    names = [f"{number:04}" for number in (3, 1, 6, 2, 5, 4)]
+    box = "<xmin>5</xmin><ymin>5</ymin><xmax>30</xmax><ymax>30</ymax>"
+    label = f"<annotation><object><name>a</name><bndbox>{box}</bndbox></object></annotation>"
+    for name in names:
+        shutil.copy(shapes / f"train/{name}.jpg", tmp_path / "JPEGImages")
+        (tmp_path / f"Annotations/{name}.xml").write_text(label)
+    parts = dict(train=names[1::2], val=names[::2]) if with_train_and_val else {}
+    for split, members in dict(trainval=names, **parts).items():
+        (tmp_path / f"ImageSets/Main/{split}.txt").write_text("\n".join(members))
+    boxes = [np.array([[1, 1, int(name) + 1, 9]]) for name in names]
+    scipy.io.savemat(tmp_path / "trainval.mat", dict(boxes=cells(boxes)))
+    dataset = FolderDataset(str(tmp_path), "trainval", proposal_file=f"{tmp_path}/{{split}}.mat")
+    infos = map(dataset.get_data_info, range(6))
+    found = {Path(info["img_path"]).stem: info["proposals"]["bboxes"][0, 3] for info in infos}
+    assert found == {name: int(name) for name in names}
+
+
+@pytest.mark.parametrize(
+    "mask", ["x", [1, 2, 3, 4, 5, 6], [["a"] * 6], dict(size=[4, 4]), dict(size=[4, 4], counts=[5])]
+)
+def test_a_bad_mask_is_refused_when_it_is_read(mask, tmp_path):
+    record = dict(image_id=5, bbox=[0, 0, 2, 2], segmentation=mask)
+    (tmp_path / "p.json").write_text(json.dumps([record]))
+    with pytest.raises(UserError, match="p.json.*polygons or run lengths"):
+        read_proposals(tmp_path / "p.json")
+
+
 def test_a_pickle_cannot_run_code(tmp_path):
     class Trap:
         def __reduce__(self):
@@ -169,7 +201,19 @@ def test_bad_files_name_the_cause(name, text, message, tmp_path):
 
 
 KEYS = st.sampled_from(
-    "image_id bbox score segmentation size counts images annotations id file_name bboxes".split()
+    [
+        "image_id",
+        "bbox",
+        "score",
+        "segmentation",
+        "size",
+        "counts",
+        "images",
+        "annotations",
+        "id",
+        "file_name",
+        "bboxes",
+    ]
 )
 VALUES = st.recursive(
     st.none() | st.integers(-5, 50) | st.floats() | st.text(max_size=3),

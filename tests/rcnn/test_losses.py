@@ -125,8 +125,10 @@ def test_each_term_can_be_switched_off(term, layer):
     assert moved == {"fc_reg", "fc_cls"} - {layer}
 
 
-def test_the_trunk_waits_for_the_second_phase():
-    model, hub = small(train_cfg__frozen_trunk_steps=5), MessageHub.get_instance("two-phases")
+@pytest.mark.parametrize("length", [5, 0.25])
+def test_the_trunk_waits_for_the_second_phase(length):
+    model, hub = small(train_cfg__frozen_trunk_steps=length), MessageHub.get_instance(f"{length}")
+    hub.update_info("max_iters", 20)
     for step in (4, 5):
         hub.update_info("iter", step)
         gradients = learning(model, sample(96, 128, TRUTH, LABELS))
