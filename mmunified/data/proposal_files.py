@@ -180,7 +180,7 @@ def proposal_file_content(suffix: str, entries: Mapping[str, Proposals]) -> byte
     """mmdet's pickle, or a COCO annotation file with one class."""
     if suffix.lower() in PICKLE_SUFFIXES:
         return pickle.dumps(dict(entries), protocol=4)
-    records = []
+    records: list[dict] = []
     for image, found in enumerate(entries.values(), start=1):
         corners = found["bboxes"].astype(float)
         boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(3).tolist()

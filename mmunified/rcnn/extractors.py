@@ -119,6 +119,7 @@ class MultiPathRoIExtractor(FastRCNNRoIExtractor):
             for tower in self.towers
         )
         if level_gains:
+            reduction: Any
             for reduction in self.reductions:
                 nn.init.dirac_(reduction.weight)
                 nn.init.zeros_(reduction.bias)
