@@ -11,3 +11,7 @@ Models:
     In Collection: Unified
     Config: configs/unified/unit-lite-implicit_coco.py
     Description: unit-lite with implicit representations for each task
+  - Name: cpc-yolor-tiny
+    In Collection: Unified
+    Config: configs/unified/cpc-yolor-tiny_coco.py
+    Description: yolor-tiny, whose backbone is first pretrained with CPC

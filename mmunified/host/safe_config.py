@@ -58,6 +58,8 @@ def parse_config(text: str, only: Collection[str] | None = None) -> Config:
         ) from error
     imports = settings.pop("custom_imports", None)
     settings = {name: value for name, value in settings.items() if only is None or name in only}
+    if only and isinstance(loader := settings.get("test_dataloader", {}), dict):
+        loader.get("dataset", {}).pop("proposal_file", None)  # a pickle, which is never opened
     try:
         check_types(settings)
     except UserError as error:

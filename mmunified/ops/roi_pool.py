@@ -14,7 +14,7 @@ import torch
 import torchvision
 from torch import Tensor, nn
 
-from mmunified.errors import check_choice
+from mmunified.errors import UserError, check_choice
 
 ROUNDINGS = ("fast_rcnn", "multipath")
 _VALUES_PER_THREAD = 2**19  # Fewer are done sooner than a thread starts.
@@ -128,6 +128,8 @@ class RoIMaxPool(nn.Module):
     def __init__(self, output_size: int, spatial_scale: float, rounding: str = "fast_rcnn") -> None:
         super().__init__()
         check_choice("rounding", rounding, ROUNDINGS)
+        if not isinstance(output_size, int):
+            raise UserError(f"output_size={output_size}: give one number, the bins on a side")
         self.output_size = output_size, output_size
         self.spatial_scale, self.rounding = spatial_scale, rounding
 

@@ -56,6 +56,7 @@ def use_data(
         del saving["metric"]
     limit_workers(cfg)
     if cfg.get("train_dataloader"):
+        _check_masks(cfg.train_dataloader, data)
         if cfg.model.get("bbox_head", {}).get("type") == "YOLORHead":
             cfg.default_hooks.setdefault("anchors", {"type": "AnchorFitHook"})
         default = cfg.pop("default_length", None)
@@ -65,6 +66,16 @@ def use_data(
             steps = steps_per_epoch(cfg, data)
             set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
     return data
+
+
+def _check_masks(loader: dict, data: LabelledData) -> None:
+    if any(step.get("with_mask") for step in components(loader)):
+        for sample in data.splits.get("train", ()):
+            if not all("mask" in one for one in sample.instance_dicts()):
+                raise UserError(
+                    f"This model learns masks, and an object in {sample.path} has none: give COCO "
+                    "labels with a segmentation for each object, or choose a model without masks"
+                )
 
 
 def use_proposals(cfg: Config, path: str | Path) -> None:

@@ -25,7 +25,7 @@ def epochs_within(cfg: Config, deadline: float) -> int:
         # Long enough that a passing stall does not set the pace of a long run.
         trial = float(np.clip(0.03 * (deadline - time.monotonic()), 2, 15))
         first_epoch, epoch = _epoch_seconds(runner, trial)
-        validation = _validation_seconds(runner)
+        validation = _validation_seconds(runner) + _saving_seconds(runner)
         # A hook that works before the first step declares how long.
         hooks = [hook for hook in runner.hooks if hasattr(hook, "expected_seconds")]
         opening = first_epoch - epoch + sum(hook.expected_seconds(runner) for hook in hooks)
@@ -49,6 +49,11 @@ def _seconds(work: Callable[[], object], at_least: float) -> float:
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
+
+
+def _saving_seconds(runner: Runner) -> float:
+    """best.pth holds the weights, and last.pth about three times as much."""
+    return 4 * _seconds(lambda: torch.save(runner.model.state_dict(), f"{runner.work_dir}/w"), 0)
 
 
 def _batch_loader(loader: torch.utils.data.DataLoader) -> Callable[[], dict]:

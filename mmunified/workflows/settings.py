@@ -62,6 +62,8 @@ def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:
         kind = str(step.get("type"))
         if kind == "MosaicDataset":
             yield step, "size"
+        elif "short_sides" in step:  # Fast R-CNN's pyramid
+            yield from ((step, "short_sides"), (step, "max_long_side"))
         elif kind.isidentifier() and kind in TRANSFORMS:
             for key in _SIZE_KEYS & step.keys():
                 if np.asarray(step[key]).dtype.kind == "i":  # not a share, a range or None
