@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from mmengine.runner import Runner
 
-from mmunified.cpc.datasets import ResizedImages, image_paths
+from mmunified.cpc.datasets import ResizedImages, image_paths, sets_with_images
 from mmunified.cpc.folder import fingerprints, read_images
 from mmunified.data.findings import Findings
 from mmunified.errors import UserError
@@ -45,8 +45,11 @@ def _evaluated_paths(runner: Runner, with_test: bool) -> list[Path]:
 
 def input_shape(runner: Runner) -> tuple[int, int]:
     """The short and long side of an image as the detector gets it."""
-    loader = runner.val_dataloader if runner.val_loop else runner.train_dataloader
-    short, long = sorted(loader.dataset[0]["inputs"].shape[-2:])
+    sets = sets_with_images(runner.val_dataloader.dataset) if runner.val_loop else []
+    sets += sets_with_images(runner.train_dataloader.dataset)
+    if not sets:
+        raise UserError("CPCPretrainHook finds no image in the data sets: remove the hook")
+    short, long = sorted(sets[0][0]["inputs"].shape[-2:])
     return short, long
 
 

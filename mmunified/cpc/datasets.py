@@ -19,14 +19,21 @@ from mmunified.data.images import read_image
 from mmunified.data.transforms import resize_long_side
 
 
+def sets_with_images(dataset: Any) -> list:
+    """The data set itself or, if it has several ``tasks``, those that are not text alone."""
+    sets = getattr(dataset, "tasks", {"": dataset}).values()
+    return [one for one in sets if len(one) and one.get_data_info(0).get("img_path")]
+
+
 def image_paths(dataset: Any) -> list[Path]:
     """The files of any mmdet data set, each once."""
-    paths = (dataset.get_data_info(index).get("img_path") for index in range(len(dataset)))
-    return [Path(path) for path in dict.fromkeys(paths) if path]
+    sets = sets_with_images(dataset)
+    paths = (one.get_data_info(index)["img_path"] for one in sets for index in range(len(one)))
+    return [Path(path) for path in dict.fromkeys(paths)]
 
 
 class ResizedImages:
-    """Image files as (3, H, W) uint8 BGR. Each process keeps as many as fit in the cache.
+    """Image files as (3, H, W) uint8 BGR. If all fit in the cache, each process keeps them.
 
     Args:
         size: The side of the square that each image is squeezed to.
@@ -44,7 +51,7 @@ class ResizedImages:
         self.paths = np.array([str(path) for path in paths])  # Loader workers would copy a list.
         self.size, self.min_side = size, min_side
         self._cache: dict[int, Tensor] = {}
-        self._room = cache_megabytes * 2**20
+        self._caching = len(self) * size * size * 3 <= cache_megabytes * 2**20
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -53,8 +60,7 @@ class ResizedImages:
         if index in self._cache:
             return self._cache[index]
         image = torch.from_numpy(self._resize(read_image(self.paths[index]))).permute(2, 0, 1)
-        if image.numel() <= self._room:
-            self._room -= image.numel()
+        if self._caching:
             self._cache[index] = image
         return image
 

@@ -71,7 +71,7 @@ class FewLabelRecipe:
     scratch_rate: float = 0.01
     weight_decay: float = 0.1
     min_crop: float = 0.6
-    augment: dict = field(default_factory=lambda: {"recipe": "none", "flip": 0.5, "colour": 0.5})
+    augment: dict = field(default_factory=lambda: {"recipe": "v2", "auto_augment": 1, "flip": 0.5})
 
 
 class Classifier(nn.Module):

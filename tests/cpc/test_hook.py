@@ -1,8 +1,10 @@
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
+from mmdet.registry import DATASETS
 from mmengine.config import Config
 from mmengine.hooks import Hook
 from torch import nn
@@ -10,6 +12,7 @@ from torch import nn
 import mmunified
 from commands import refusal, result
 from mmunified.cpc.crops import default_grid
+from mmunified.cpc.datasets import image_paths
 from mmunified.cpc.pretrainer import Pretrainer
 from mmunified.data.images import find_images, inspect_image
 from mmunified.data.synthetic import write_shapes
@@ -179,6 +182,14 @@ def test_it_never_sees_an_evaluated_image(data, tmp_path):
     wanted = find_images(data / "train") + find_images(tmp_path / "more")
     seen = trained_on(read_checkpoint(tmp_path / "run/encoder.pth"))
     assert seen == {inspect_image(path).checksum for path in wanted}
+
+
+def test_the_images_of_several_tasks_are_found(data):
+    boxes = dict(type="FolderDataset", source=str(data), split="train")
+    tasks = dict(one=boxes, again=boxes, other=boxes | dict(split="val"))
+    dataset = DATASETS.build(dict(type="MultiTaskDataset", tasks=tasks))
+    dataset.tasks["text"] = Mock(__len__=lambda _: 1, get_data_info=lambda _: {"text": "no image"})
+    assert image_paths(dataset) == find_images(data / "train") + find_images(data / "val")
 
 
 def test_an_interrupted_pretraining_ends_the_same(yolor, data, tmp_path, monkeypatch):
