@@ -23,7 +23,7 @@ from mmunified.workflows.settings import limit_workers, merge_options
 from mmunified.workflows.zoo import load_config
 
 TEXT_TASKS = ("sst2", "qnli", "qqp", "mnli")
-BCCD_EPOCHS, TEXT_EPOCHS, TEXT_BATCH = 20, 3, 32
+BCCD_EPOCHS, TEXT_EPOCHS, TEXT_BATCH = 15, 3, 32
 PLAIN_RATES = (1e-4, 3e-4)
 Scores = dict[str, float]
 

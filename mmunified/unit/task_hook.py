@@ -25,6 +25,10 @@ class UniTTaskHook(FineTuneHook):
     first. A lone task's decoder fills a shared one, or only that task's own.
     """
 
+    def before_run(self, runner: Runner) -> None:
+        # At each save MMEngine would format the config, which takes seconds with many tasks.
+        object.__setattr__(runner.cfg, "_format_python_code", False)
+
     def before_train(self, runner: Runner) -> None:
         model = bare_model(runner)
         for name, meta in self._data_metas(runner).items():

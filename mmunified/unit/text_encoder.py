@@ -90,8 +90,7 @@ class TextEncoder(nn.Module):
         settings = {k: v for k, v in self.architecture.items() if k in _BERT_SETTINGS}
         config = BertConfig(**settings, attn_implementation="sdpa")
         self.bert: Any = BertModel(config, add_pooling_layer=False)
-        # MuonAdamW then gives the tables, whose rows are rarely all used, to AdamW.
-        self.bert.embeddings.weight_decay = False
+        self.bert.weight_decay = False  # MuonAdamW then gives it to AdamW, which suits it better.
         self.width, self.max_tokens = config.hidden_size, config.max_position_embeddings
         self.token_bridge = nn.Linear(self.width, out_width)
         self.position_bridge = nn.Linear(self.width, out_width)
