@@ -13,7 +13,7 @@ from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
 from mmunified.errors import UserError, check_choice
-from mmunified.host.runner import is_resuming, is_training
+from mmunified.host.runner import is_resuming, is_training, stop_formatting
 
 FORMAT_KEY = "mmunified_format"
 FORMAT_VERSION = 1
@@ -50,6 +50,9 @@ class BestAndLastCheckpointHook(Hook):
     def __init__(self, metric: str = "coco/bbox_mAP", seconds: float = 20) -> None:
         self.metric, self.seconds = metric, seconds
         self._saved_at = time.monotonic()
+
+    def before_run(self, runner: Runner) -> None:
+        stop_formatting(runner.cfg)
 
     @master_only
     def before_train(self, runner: Runner) -> None:

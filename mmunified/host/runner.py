@@ -30,6 +30,11 @@ def is_resuming(runner: Runner) -> bool:
     return runner._resume
 
 
+def stop_formatting(cfg: Config) -> None:
+    """MMEngine runs yapf, for seconds, over a config that it logs or puts in a checkpoint."""
+    object.__setattr__(cfg, "_format_python_code", False)
+
+
 def has_loaded_weights(runner: Runner) -> bool:
     return runner._has_loaded
 
@@ -95,6 +100,7 @@ def quiet_runner(cfg: Config) -> Iterator[Runner]:
     shares no state with earlier runners, and reads local checkpoints without running their code.
     """
     cfg = cfg.copy()
+    stop_formatting(cfg)
     # Loggers, message hubs and visualisers are global by name.
     cfg.experiment_name = f"run-{uuid.uuid4().hex[:8]}"
     if cfg.get("visualizer"):
