@@ -19,5 +19,5 @@ optim_wrapper = dict(
         )
     ),
 )
-default_hooks = dict(schedule=dict(warmup_steps=50))
+default_hooks = dict(schedule=dict(warmup_steps=50), checkpoint=dict(seconds=120))
 auto_scale_lr = dict(base_batch_size=2)

@@ -40,5 +40,5 @@ optim_wrapper = dict(
     paramwise_cfg=dict(custom_keys=dict(backbone=dict(lr_mult=1.0), bert=dict(lr_mult=0.075))),
     clip_grad=dict(max_norm=1.0),
 )
-default_hooks = dict(schedule=dict(warmup_steps=50))
+default_hooks = dict(schedule=dict(warmup_steps=50), checkpoint=dict(seconds=20))
 auto_scale_lr = dict(base_batch_size=4)

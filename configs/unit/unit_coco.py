@@ -107,5 +107,6 @@ param_scheduler = []  # The schedule hook sets the rate.
 default_hooks = dict(
     schedule=dict(type="UniTScheduleHook", warmup_steps=2000),
     fine_tune=dict(type="UniTTaskHook"),
+    checkpoint=dict(seconds=600),  # last.pth can be over 2 GB.
 )
 auto_scale_lr = dict(enable=False, base_batch_size=64)

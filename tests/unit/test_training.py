@@ -6,6 +6,7 @@ import shutil
 import pytest
 import torch
 from mmengine.hooks import Hook
+from safetensors.torch import load_file
 
 from commands import mim
 from mmunified.deploy.stored import StoredModel
@@ -172,8 +173,6 @@ def test_coco_initialisation(root, tmp_path, shared):
     filled = [name for name in new if name.endswith(key) and new[name].equal(old[key])]
     assert filled == [key if shared else f"tasks.coco.{key}"]
     bert = "embeddings.word_embeddings.weight"
-    from safetensors.torch import load_file
-
     assert new[f"text_encoder.bert.{bert}"].equal(load_file(root / "bert/model.safetensors")[bert])
 
 
@@ -197,12 +196,13 @@ def test_a_users_tasks_in_a_few_lines_through_mim(root, tmp_path):
 _base_ = "mmunified::unit/unit-lite_coco.py"
 from mmunified.unit import detection_task, table_task, use_tasks
 reviews, claims = {str(tmp_path / "reviews.csv")!r}, {str(tmp_path / "claims.jsonl")!r}
+photos = {str(root / "coco/val2017")!r}
 use_tasks(
     _base_,
     steps=6,
     shapes=detection_task({str(root / "coco")!r}),
     mood=table_task(reviews, reviews, text="review", label="mood"),
-    truth=table_task(claims, claims, text="claim", image="photo", images={str(root / "coco/val2017")!r}),
+    truth=table_task(claims, claims, text="claim", image="photo", images=photos),
 )
 model = dict(backbone=dict(init_cfg=None), text_encoder=dict(name={str(root / "bert")!r}))
 train_cfg = dict(val_interval=6)
