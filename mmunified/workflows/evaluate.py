@@ -49,8 +49,8 @@ def evaluate(
     """
     stored = read_model(checkpoint, cfg_options)
     if stored.cfg.model.type == "CPC":
-        result = {**evaluate_encoder(checkpoint, data, split), "best_threshold": None}
-        report = report_path(out, stored.path, result["split"])
+        result = evaluate_encoder(checkpoint, data, split) | {"best_threshold": None}
+        report = report_path(out, stored.path, str(result["split"]))
         return _reported(result, report, stored, Path(data).absolute(), None, curves_from)
     if stored.cfg.model.type == ExportedModel.__name__ and not stored.cfg.test_evaluator:
         raise UserError(f"`test` scores an export's boxes, and {stored.path} gives none")

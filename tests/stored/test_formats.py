@@ -1,4 +1,4 @@
-"""A small checkpoint of each released format, with what it found in one image when it was saved."""
+"""A small checkpoint and export of each released format, with what they found when saved."""
 
 import json
 from pathlib import Path
@@ -8,10 +8,12 @@ import pytest
 import mmunified
 
 HERE = Path(__file__).parent
+CHECKPOINTS = [pytest.param(path, marks=pytest.mark.legacy) for path in sorted(HERE.glob("*.pth"))]
 
 
-@pytest.mark.legacy
-@pytest.mark.parametrize("checkpoint", sorted(HERE.glob("*.pth")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "checkpoint", [*CHECKPOINTS, *sorted(HERE.glob("*.onnx"))], ids=lambda path: path.name
+)
 def test_it_still_predicts_the_same(checkpoint):
     wanted = json.loads(checkpoint.with_suffix(".json").read_text())
     found = mmunified.load(checkpoint, "cpu")(HERE / "shapes.jpg")["detections"][: len(wanted)]

@@ -17,6 +17,7 @@ import mmunified
 from commands import mmunified as command
 from commands import refusal, result
 from exports import assert_same_detections, table
+from mmunified.data.synthetic import write_shapes
 from mmunified.deploy.export import graphs, onnx_format
 from mmunified.deploy.export.formats import runtime
 
@@ -108,13 +109,13 @@ def test_size_changes_what_the_network_sees(trained, shapes, tmp_path):
     assert_same_detections(export(image, 0.01), model(image, 0.01))
 
 
-def test_int8_keeps_the_ap_or_is_not_kept(trained, shapes, checkpoint_ap, tmp_path, monkeypatch):
-    monkeypatch.setattr("mmunified.workflows.quantising.CALIBRATED_ON", 24)
-    words = "export", trained["checkpoint"], "--int8", "--data", shapes, "--out"
-    done = result(*words, tmp_path / "m.xml", "--max-loss", 0.04)  # 16 images give a coarse AP.
+def test_int8_keeps_the_ap_or_is_not_kept(trained, tmp_path, monkeypatch):
+    write_shapes(data := tmp_path / "data", {"train": 32, "val": 150}, size=96, seed=1)
+    words = "export", trained["checkpoint"], "--int8", "--data", data, "--out"
+    done = result(*words, tmp_path / "m.xml", "--max-loss", 0.03)  # Few images give a coarse AP.
     assert (tmp_path / "m.bin").stat().st_size < Path(trained["checkpoint"]).stat().st_size / 3
-    assert done["AP"]["int8"] == pytest.approx(done["AP"]["float32"], abs=0.04)
-    assert ap(tmp_path / "m.xml", shapes, tmp_path) == pytest.approx(checkpoint_ap, abs=0.04)
+    assert done["AP"]["float32"] > 0.1
+    assert ap(tmp_path / "m.xml", data, tmp_path) == pytest.approx(done["AP"]["int8"])
 
     def as_before(source, path, *calibration):
         shutil.copy(tmp_path / "m.xml", path)
@@ -142,6 +143,7 @@ def test_large_weights_travel_beside_the_graph(
     result("export", trained["checkpoint"], "--out", tmp_path / "a" / file)
     moved = (tmp_path / "a").rename(tmp_path / "b")
     assert {path.name for path in moved.iterdir()} == {file, beside}
+    assert (moved / file).stat().st_mode == (moved / beside).stat().st_mode
     assert (moved / file).stat().st_size < (moved / beside).stat().st_size / 5
     image = shapes / "test/0001.jpg"
     assert_same_detections(*(mmunified.load(x)(image) for x in (moved / file, exports / "onnx")))

@@ -49,7 +49,7 @@ class Description:
             if fields.pop("version") > VERSION:
                 raise UserError(f"{path} was written by a newer mmunified: upgrade to read it")
             names = {key: tuple(map(str, fields.pop(key))) for key in ("classes", "attributes")}
-            description = cls(**{**fields, "task": Task(**fields["task"], **names)})
+            description = cls(**{**fields, "task": Task(**fields["task"] | names)})
         except UserError:
             raise
         except (ValueError, TypeError, KeyError, RecursionError) as error:

@@ -14,7 +14,13 @@ from mmunified.data.synthetic import _scene
 from mmunified.deploy.export import checking, onnx_format
 from mmunified.deploy.export.description import Description
 from mmunified.deploy.export.formats import last_line
-from mmunified.deploy.export.graphs import EncoderGraph, Graph, UniTGraph, YOLORGraph
+from mmunified.deploy.export.graphs import (
+    EncoderGraph,
+    Graph,
+    UniTGraph,
+    YOLORGraph,
+    spell_out_layer_norms,
+)
 from mmunified.deploy.export.model import ExportedModel, Feeder, export_config
 from mmunified.deploy.export.region_graphs import GivenRegionGraph, RegionGraph, YOLORMultiPathGraph
 from mmunified.deploy.pipeline import Pipeline
@@ -125,6 +131,7 @@ class Exporter:
         example = Feeder(description)([one["inputs"]], [one["data_samples"]])
         graph = vars(self).pop("graph")
         folded(graph.model)
+        spell_out_layer_norms(graph)
         try:
             onnx_format.write(graph, example, path, description)
         except RuntimeError as error:

@@ -3,7 +3,8 @@
 The images of a batch have one size. Shapes are as in ``suppression``.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from mmunified.yolor.head import YOLORHead
 from mmunified.yolor.task_heads import EmbeddingHead, ImageLabelHead
 
 DETECTIONS = ("boxes", "scores", "labels")
-_TASK_HEADS = {
+_TASK_HEADS: dict[type, tuple[str, Callable]] = {
     ImageLabelHead: ("label_scores", torch.sigmoid),
     EmbeddingHead: ("embedding", torch.clone),
 }
@@ -45,6 +46,20 @@ class Graph(nn.Module):
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = self.results(**dict(zip(self.inputs, tensors, strict=True)))
         return tuple(results[name] for name in self.outputs)
+
+
+def spell_out_layer_norms(model: nn.Module) -> None:
+    """One-group norms are traced through a reshape, which OpenVINO's int8 computes wrongly."""
+    for layer in model.modules():
+        if type(layer) is nn.GroupNorm and layer.num_groups == 1 and layer.affine:
+            layer.forward = partial(_layer_norm, layer)  # type: ignore[method-assign]
+
+
+def _layer_norm(layer: nn.GroupNorm, x: Tensor) -> Tensor:
+    axes, shape = tuple(range(1, x.dim())), (-1, *[1] * (x.dim() - 2))
+    centred = x - x.mean(axes, keepdim=True)
+    scaled = centred * (centred.square().mean(axes, keepdim=True) + layer.eps).rsqrt()
+    return scaled * layer.weight.view(shape) + layer.bias.view(shape)
 
 
 class EncoderGraph(Graph):

@@ -2,6 +2,7 @@
 
 import inspect
 import io
+import shutil
 import warnings
 from pathlib import Path
 from typing import Any
@@ -40,6 +41,8 @@ def write(graph: Graph, example: Arrays, path: Path, description: Description) -
         model.graph.initializer.append(tensor)
     onnx.helper.set_model_props(model, {KEY: description.to_json()})
     path.write_bytes(model.SerializeToString())
+    if is_large:  # onnx lets only the owner read it.
+        shutil.copymode(path, files_of(path)[1])
 
 
 def _traced(graph: Graph, example: Arrays) -> bytes:

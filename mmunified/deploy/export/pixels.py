@@ -31,6 +31,10 @@ def _over(dividend: Any, divisor: Any) -> Tensor:
     return torch.div(dividend, divisor, rounding_mode="trunc")
 
 
+def _range(count: Any) -> Tensor:
+    return torch.arange(count)  # Its annotations leave out a tensor.
+
+
 def _half_up(dividend: Tensor, divisor: Tensor) -> Tensor:
     return _over(2 * dividend + divisor, 2 * divisor).clamp(min=1)
 
@@ -42,9 +46,9 @@ def _half_to_even(dividend: Tensor, divisor: Tensor) -> Tensor:
 
 def _area(old: Tensor, new: Tensor, shrinks: Tensor) -> Taps:
     """OpenCV's ``INTER_AREA``, which reads only two pixels unless both sides shrink."""
-    starts = torch.arange(new)[:, None] * old
+    starts = _range(new)[:, None] * old
     first = _over(starts, new)
-    taps = first + torch.arange(_over(old + new - 1, new) + (old % new > 0).long())
+    taps = first + _range(_over(old + new - 1, new) + (old % new > 0).long())
     overlaps = (starts + old).minimum((taps + 1) * new) - starts.maximum(taps * new)
     return taps.minimum(first + 1 + shrinks * old), overlaps
 
@@ -52,10 +56,13 @@ def _area(old: Tensor, new: Tensor, shrinks: Tensor) -> Taps:
 def _triangle(old: Tensor, new: Tensor, shrinks: Tensor, antialias: bool = False) -> Taps:
     """OpenCV's ``INTER_LINEAR`` or, antialiased, Pillow's. A source pixel is 2·``new`` wide."""
     radius = 2 * (old.maximum(new) if antialias else new)
-    centres = (2 * torch.arange(new)[:, None] + 1) * old
+    centres = (2 * _range(new)[:, None] + 1) * old
     first = _over((centres - radius + new).clamp(min=0), 2 * new)
-    taps = first + torch.arange(_over(radius + new - 1, new))
+    taps = first + _range(_over(radius + new - 1, new))
     return taps, (radius - (centres - (2 * taps + 1) * new).abs()) * (taps < old).long()
+
+
+_pillow = partial(_triangle, antialias=True)
 
 
 def _area_or_triangle(old: Tensor, new: Tensor, shrinks: Tensor) -> Taps:
@@ -67,6 +74,18 @@ def _area_or_triangle(old: Tensor, new: Tensor, shrinks: Tensor) -> Taps:
         torch.cat([other_taps[:, skipped[0] :], taps[:, skipped[1] :]], dim=1),
         torch.cat([other_weights[:, skipped[0] :], weights[:, skipped[1] :]], dim=1),
     )
+
+
+def _mixed(x: Tensor, taps: Tensor, weights: Tensor) -> Tensor:
+    """Resizes the second of four axes, and moves it to the end."""
+    weights = weights.clamp(min=0).float()
+    gathered = x.flatten(2)[:, taps.clamp(max=x.shape[1] - 1)]  # (N, out, T, the rest)
+    mixed = (weights / weights.sum(1, keepdim=True))[:, None] @ gathered
+    return mixed.reshape(x.shape[0], -1, *x.shape[2:]).permute(0, 2, 3, 1)
+
+
+def _rounded(x: Tensor) -> Tensor:
+    return (x + (0.5 + 2**-10)).floor()  # The excess keeps halves from going either way.
 
 
 def _long_side(sides: Tensor, size: int) -> Tensor:
@@ -93,7 +112,7 @@ def _rule(step: Any) -> tuple[Callable[[Tensor], Tensor], Filter]:
     if type(step) is ResizeLongSide:
         return partial(_long_side, size=step.size), _area_or_triangle
     if type(step) is UniTResize and step.scale:
-        return partial(_as_detr, scale=step.scale), partial(_triangle, antialias=True)
+        return partial(_as_detr, scale=step.scale), _pillow
     filters: dict[str, Filter] = {"area": _area, "bilinear": _triangle}
     is_stock = type(step) is Resize and step.scale and step.backend == "cv2"
     if is_stock and step.interpolation in filters:
@@ -129,14 +148,11 @@ class Pixels(nn.Module):
         old = as_vector(images.shape[1:3])
         new = self.new_sides(old)
         shrinks = (new <= old).long().min()
-        x = images.float()
-        for axis in (0, 1):  # Each turn resizes the second axis, and moves it to the end.
-            taps, weights = self.filter(old[axis], new[axis], shrinks)
-            weights = weights.clamp(min=0).float()
-            gathered = x.flatten(2)[:, taps.minimum(old[axis] - 1)]  # (N, out, T, the rest)
-            mixed = (weights / weights.sum(1, keepdim=True))[:, None] @ gathered
-            x = mixed.reshape(x.shape[0], -1, *x.shape[2:]).permute(0, 2, 3, 1)
-        return (x + 0.5 + 2**-10).floor()  # The excess keeps halves from rounding either way.
+        rows, columns = (self.filter(old[axis], new[axis], shrinks) for axis in (0, 1))
+        if self.filter is _pillow:  # It goes along the rows first, and rounds in between.
+            narrowed = _rounded(_mixed(images.float().transpose(1, 2), *columns))
+            return _rounded(_mixed(narrowed, *rows)).transpose(2, 3)
+        return _rounded(_mixed(_mixed(images.float(), *rows), *columns))
 
     def forward(self, images: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Also the images' width and height, twice, (4,), before and after."""

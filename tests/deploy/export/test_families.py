@@ -115,6 +115,15 @@ def test_an_encoder_gives_the_same_embedding(file, shapes, tmp_path):
     assert "gives none" in refusal("test", tmp_path / file, "--data", shapes)
 
 
+def test_an_encoder_keeps_its_embedding_in_int8(shapes, tmp_path):
+    checkpoint = small(tmp_path / "m.pth", "cpc/cpc-lite_cifar10")
+    export, model = both(checkpoint, tmp_path / "m.xml", "--int8", "--data", shapes / "val")
+    found, wanted = (
+        np.array(one(shapes / "test/0001.jpg")["embedding"]) for one in (export, model)
+    )
+    assert 0 < np.linalg.norm(found - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
 @pytest.fixture(scope="module")
 def unit(tmp_path_factory):
     return several_tasks(tmp_path_factory.mktemp("unit") / "m.pth")
