@@ -7,6 +7,7 @@ import torch
 from mmengine.optim import build_optim_wrapper
 
 import mmunified
+from commands import result
 from mmunified.ops.roi_pool import ROUNDINGS, roi_max_pool
 from models import build, config, random_boxes, sample
 from regions import LITE, picture, small
@@ -17,6 +18,7 @@ CONFIGS = [
     "yolor/yolor-tiny-labels_coco",
     "yolor/yolor-tiny-embedding_coco",
 ]
+UNIT = "unit/unit-lite_coco"
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +33,7 @@ def batch():
     return dict(inputs=list(images), data_samples=samples)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*CONFIGS, UNIT])
 def test_losses(name):
     model = build(name)
     found = [
@@ -41,7 +43,7 @@ def test_losses(name):
 
 
 @pytest.mark.parametrize("wrapper_type", ["MixedPrecisionOptimWrapper", "AmpOptimWrapper"])
-@pytest.mark.parametrize("name", [*CONFIGS, LITE, "unified/yolor-multipath-tiny_coco"])
+@pytest.mark.parametrize("name", [*CONFIGS, LITE, "unified/yolor-multipath-tiny_coco", UNIT])
 def test_mixed_precision_fits_a_batch(name, wrapper_type):
     model = build(name).cuda()
     wrapper = build_optim_wrapper(
@@ -73,6 +75,17 @@ def test_multipath_with_every_refinement():
         for device in ("cuda", "cpu")
     ]
     torch.testing.assert_close(found[0][:3].cpu(), found[1][:3], rtol=0, atol=0.01)
+
+
+def test_pretraining_and_the_hook(shapes, tmp_path):
+    run = ["--data", shapes, "--epochs", 2, "--device", "cuda"]
+    encoder = result("train", "cpc-lite", *run, "--out", tmp_path / "encoder")
+    image = shapes / "test/0001.jpg"
+    found = [mmunified.load(encoder["checkpoint"], one)(image) for one in ("cuda", "cpu")]
+    assert found[0]["embedding"] == pytest.approx(found[1]["embedding"], abs=0.02)
+    short = ["--size", 96, "--cfg-options", "custom_hooks.0.max_iters=5"]
+    result("train", "cpc-yolor-tiny", *run, "--out", tmp_path / "detector", *short)
+    assert (tmp_path / "detector/encoder.pth").is_file()
 
 
 def test_predictions(trained, shapes):
