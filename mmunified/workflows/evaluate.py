@@ -10,7 +10,7 @@ from mmdet.utils import get_test_pipeline_cfg
 from mmengine.config import Config
 from mmengine.dist import is_main_process
 
-from mmunified.deploy.export.model import ExportedModel, read_model
+from mmunified.deploy.export.model import ExportedModel, describe_file, read_model
 from mmunified.deploy.stored import StoredModel
 from mmunified.engine.curves import Curves
 from mmunified.errors import UserError, check_choice
@@ -115,6 +115,9 @@ def with_detection_only(stored: StoredModel, task: str | None) -> StoredModel:
     """A UniT without its other tasks. Any other model as it is."""
     tasks = stored.cfg.model.get("tasks") if stored.cfg.model.type.endswith("UniT") else None
     if not tasks:
+        is_export = stored.cfg.model.type == ExportedModel.__name__
+        only = describe_file(stored.path).task.name if is_export else "detection"
+        check_choice("task", task or only, [only])
         return stored
     if task:
         check_choice("task", task, [k for k, one in tasks.items() if "num_classes" in one["head"]])

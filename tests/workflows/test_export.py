@@ -180,6 +180,7 @@ def test_a_missing_runtime_names_its_extra(trained, tmp_path, monkeypatch):
 def test_an_exports_settings_are_fixed(exports, shapes):
     options = "--data", shapes, "--cfg-options", "model.test_cfg.max_per_img=5"
     assert "fixed in an export" in refusal("test", exports / "onnx", *options)
+    assert "use 'detection'" in refusal("test", exports / "onnx", "--data", shapes, "--task", "vg")
     assert "an export already" in refusal("export", exports / "onnx", "--out", exports / "again")
 
 
