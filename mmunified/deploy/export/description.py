@@ -18,7 +18,7 @@ class Description:
     Attributes:
         task: With ``classes`` and ``attributes``, the fields of a ``Task``.
         input_side: The side at which the network sees a large square image.
-        tokeniser: BERT's ``vocabulary``, ``lower_case`` and ``max_tokens``.
+        tokeniser: BERT's ``max_tokens``, and the arguments of its ``Tokeniser``.
         dataset_meta: The training data's ``category_ids`` and ``image_side``.
         evaluator, split_seed, trained_on: What `mmunified test` needs to score it as its
             checkpoint. The last holds checksums of the training images.

@@ -89,7 +89,7 @@ class Exporter:
             encoder = model.text_encoder
             more["tokeniser"] = {
                 "vocabulary": encoder.vocabulary_list(),
-                "lower_case": encoder.architecture.get("lower_case", True),
+                **encoder.spelling,
                 "max_tokens": min(model.tasks[task.name].max_tokens, encoder.max_tokens),
             }
         names = list(self.inputs), list(self.graph.outputs)

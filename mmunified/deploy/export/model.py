@@ -82,7 +82,7 @@ class Feeder:
     @cached_property
     def _tokeniser(self) -> Tokeniser:
         settings = self.description.tokeniser
-        return Tokeniser(settings["vocabulary"], settings["lower_case"])
+        return Tokeniser(**{key: settings[key] for key in settings.keys() - {"max_tokens"}})
 
     def __call__(self, images: Sequence[np.ndarray], samples: SampleList) -> Arrays:
         wanted, inputs = self.description.inputs, {}
