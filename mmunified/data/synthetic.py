@@ -17,7 +17,7 @@ def write_shapes(folder: Path, counts: dict[str, int], size: int = 160, seed: in
         (folder / split).mkdir(parents=True, exist_ok=True)
         images, annotations = [], []
         for image_id in range(1, count + 1):
-            image, objects = _scene(rng, size)
+            image, objects = random_scene(rng, size)
             name = f"{image_id:04}.jpg"
             cv2.imencode(".jpg", image)[1].tofile(folder / split / name)
             images.append({"id": image_id, "file_name": name, "width": size, "height": size})
@@ -27,7 +27,7 @@ def write_shapes(folder: Path, counts: dict[str, int], size: int = 160, seed: in
         (folder / split / "annotations.json").write_text(json.dumps(labels))
 
 
-def _scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, list[dict]]:
+def random_scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, list[dict]]:
     """Up to four bright shapes that do not touch, on a mottled dark ground."""
     ground = rng.integers(0, 100, (5, 5, 3), dtype=np.uint8)
     image = cv2.resize(ground, (size, size), interpolation=cv2.INTER_CUBIC)

@@ -148,9 +148,7 @@ class MultiPathRoIExtractor(FastRCNNRoIExtractor):
         if self.level_gains:
             return pooled * self.level_gains[level]
         length = torch.linalg.vector_norm(pooled, dim=(1, 2, 3), keepdim=True).float()
-        gain = torch.where(
-            length > _SMALLEST_NORM, self.rescale / length.clamp(_SMALLEST_NORM), 0.0
-        )
+        gain = (length > _SMALLEST_NORM) * self.rescale / length.clamp(_SMALLEST_NORM)
         # float16 cannot hold every gain.
         return pooled * (gain if pooled.dtype == torch.float16 else gain.to(pooled.dtype))
 

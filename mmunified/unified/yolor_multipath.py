@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mmunified.ops.boxes import best_after_nms
 from mmunified.yolor import YOLOR
 
-_SAME_PROPOSAL = {"type": "nms", "iou_threshold": 0.8}
+SAME_PROPOSAL = {"type": "nms", "iou_threshold": 0.8}
 
 
 @MODELS.register_module()
@@ -51,7 +51,7 @@ class YOLORMultiPath(YOLOR):
     def _best(self, boxes: Tensor, scores: Tensor) -> Tensor:
         """The rows of one image's proposals among its candidates."""
         best = scores.amax(1, keepdim=True)
-        return best_after_nms(boxes, best, 0, _SAME_PROPOSAL, self.proposals)[0]
+        return best_after_nms(boxes, best, 0, SAME_PROPOSAL, self.proposals)[0]
 
     def _losses(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
         (maps,) = self.bbox_head(features)

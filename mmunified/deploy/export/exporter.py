@@ -10,7 +10,7 @@ import torch
 from mmdet.structures import DetDataSample
 
 from mmunified.cpc import CPC
-from mmunified.data.synthetic import _scene
+from mmunified.data.synthetic import random_scene
 from mmunified.deploy.export import checking, onnx_format
 from mmunified.deploy.export.description import Description
 from mmunified.deploy.export.formats import last_line
@@ -175,7 +175,7 @@ def generated_picture(seed: int) -> np.ndarray:
     random = np.random.default_rng(seed)
     grains = [random.normal(0, 14, (side, side, 3)) for side in (6, 24, 96)]
     noise = sum(cv2.resize(grain, (640, 640)) for grain in grains)
-    return (_scene(random, 640)[0] + noise + 20)[80:560].clip(0, 255).astype(np.uint8)
+    return (random_scene(random, 640)[0] + noise + 20)[80:560].clip(0, 255).astype(np.uint8)
 
 
 def _resized(picture: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

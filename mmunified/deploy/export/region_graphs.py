@@ -19,7 +19,7 @@ from mmunified.ops.roi_pool import RoIMaxPool
 from mmunified.rcnn import views
 from mmunified.rcnn.detections import localise
 from mmunified.rcnn.transforms import WithProposals
-from mmunified.unified.yolor_multipath import _SAME_PROPOSAL
+from mmunified.unified.yolor_multipath import SAME_PROPOSAL
 
 _REPRODUCED = (
     *("score_thr", "nms", "max_per_img", "mask_thr_binary"),
@@ -153,7 +153,7 @@ class YOLORMultiPathGraph(YOLORGraph):
 
     def candidates(self, features: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         model, (boxes, scores) = self.model, super().candidates(features)
-        best, overlap = scores.amax(2, keepdim=True), overlap_limit(_SAME_PROPOSAL)
+        best, overlap = scores.amax(2, keepdim=True), overlap_limit(SAME_PROPOSAL)
         boxes, best, _, rows = survivors(boxes, best, torch.zeros(1), overlap, model.proposals)
         first = _picked(scores, rows) * (best > 0).float()[..., None]
         narrowed = model.roi_neck(features)
