@@ -20,8 +20,9 @@ def pretraining_images(runner: Runner, folders: Sequence[str]) -> dict[int, Path
     findings = Findings()
     training = fingerprints(image_paths(runner.train_dataloader.dataset), findings)
     images = {key: path for path, key in training.items()}
-    for folder in folders:
-        images |= {one.fingerprint: one.path for one in read_images(folder).trainable}
+    for folder in map(read_images, folders):
+        images |= {one.fingerprint: one.path for one in folder.trainable}
+        findings.tally |= {k: v for k, v in folder.findings.tally.items() if k[0] == "dropped"}
     evaluated = set(fingerprints(_evaluated_paths(runner, bool(folders)), Findings()).values())
     if training and evaluated.issuperset(training.values()):
         findings.add("suspicious", "validation uses the training images", next(iter(training)))

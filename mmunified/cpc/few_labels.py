@@ -90,7 +90,7 @@ class Classifier(nn.Module):
             nn.Dropout(recipe.dropout),
             nn.Linear(width, classes),
         )
-        self.to(next(encoder.parameters()).device).to(memory_format=torch.channels_last)
+        self.head.to(next(encoder.parameters()).device).to(memory_format=torch.channels_last)
 
     def set_frozen(self, frozen: bool) -> None:
         """Not by ``train()``, in which a backbone may freeze stages of its own."""

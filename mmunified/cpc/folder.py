@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tqdm import tqdm
 
 from mmunified.data import read_data
-from mmunified.data.files import Files, fold, walk
+from mmunified.data.files import Files, fold, walk, with_suffix
 from mmunified.data.findings import Findings
 from mmunified.data.images import IMAGE_SUFFIXES, inspect_image
 from mmunified.data.layout import IMAGE_FOLDERS, split_named
@@ -19,6 +19,7 @@ from mmunified.errors import UserError, check_choice
 
 VALIDATION_SHARE = 0.1
 MAX_VALIDATION_IMAGES = 1000
+_RUN_PICTURES = ("samples.jpg", "curves.png")  # of a run whose --out is within its data
 
 
 class Picture(NamedTuple):
@@ -49,8 +50,9 @@ class ImageFolder:
 
     def report(self) -> str:
         lines = [f"{self.source}: images"]
+        held_out = self.held_out and self.splits["val"] != self.splits["train"]
         for name, pictures in self.splits.items():
-            note = ", held out from train" if name == "val" and self.held_out else ""
+            note = ", held out from train" if name == "val" and held_out else ""
             lines.append(f"  {name:<5} {len(pictures):>7,} images{note}")
         return "\n".join(lines + self.findings.lines())
 
@@ -88,9 +90,14 @@ def fingerprints(paths: Iterable[Path], findings: Findings) -> dict[Path, int]:
 def _read(source: Path, files: Files) -> ImageFolder:
     findings = Findings()
     files.exists(source)
-    paths = [path for path in files.under(source) if path.suffix.lower() in IMAGE_SUFFIXES]
-    places = _places_by_name(source, sorted(paths))
+    paths = [
+        path
+        for path in with_suffix(files.under(source), IMAGE_SUFFIXES)
+        if path.name not in _RUN_PICTURES or not path.with_name("config.py").exists()
+    ]
     labelled = _splits_by_labels(source, paths, findings)
+    stems = {path.stem for path in labelled}  # Under such a name elsewhere lies its mask.
+    places = _places_by_name(source, sorted(path for path in paths if path.stem not in stems))
     places |= {path: (split, None) for path, split in labelled.items()}
 
     splits: dict[str, list[Picture]] = {"train": [], "val": [], "test": []}

@@ -20,7 +20,7 @@ from mmunified.cpc import stand_in
 from mmunified.cpc.crops import RandomCrops, default_grid, input_shape, pretraining_images
 from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.model import CPC
-from mmunified.cpc.pretrainer import SIGNATURE_KEY, Pretrainer
+from mmunified.cpc.pretrainer import FROM_LOADED_KEY, SIGNATURE_KEY, Pretrainer
 from mmunified.cpc.steps import own_randomness, seed_torch
 from mmunified.engine import GroupedOptimWrapperConstructor
 from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION, TRAINED_ON_KEY
@@ -132,6 +132,7 @@ class CPCPretrainHook(Hook):
             FORMAT_KEY: FORMAT_VERSION,
             TRAINED_ON_KEY: torch.tensor(list(images)),
             SIGNATURE_KEY: self._signature(runner, model, loaded, [settings, size, list(images)]),
+            FROM_LOADED_KEY: bool(loaded),
             "dataset_meta": {"classes": ()},
             "cfg": stand_in.stored_config(
                 runner.cfg.to_dict().get("model"), settings, max(size, grid.span)
@@ -146,7 +147,11 @@ class CPCPretrainHook(Hook):
         theirs = runner.build_optim_wrapper(runner.optim_wrapper)
         mixed = isinstance(theirs, AmpOptimWrapper)
         dtype = (theirs.cast_dtype or torch.float16) if mixed else torch.float32
-        settings = {"dtype": str(dtype).removeprefix("torch."), "optimizer": self.optimizer}
+        settings = {
+            "dtype": str(dtype).removeprefix("torch."),
+            "optimizer": self.optimizer,
+            "clip_grad": {"max_norm": 1.0},
+        }
         rates = {"custom_keys": {"backbone": {"lr_mult": backbone_rate}}}
         return GroupedOptimWrapperConstructor(settings, rates)(model)
 

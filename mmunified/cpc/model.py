@@ -13,7 +13,7 @@ from mmunified.cpc.augment import build_augmentation
 from mmunified.cpc.batch_norm import ReferenceStatistics, learning_norms
 from mmunified.cpc.grid import PatchGrid
 from mmunified.cpc.head import CPCHead, spread
-from mmunified.errors import check_choice
+from mmunified.errors import UserError, check_choice
 
 _REFERENCE_PATCHES = 32
 
@@ -40,6 +40,7 @@ class CPC(BaseModel):
     """
 
     reference: Tensor
+    primed: Tensor
 
     def __init__(
         self,
@@ -61,20 +62,26 @@ class CPC(BaseModel):
         if any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in self.backbone.modules()):
             shape = _REFERENCE_PATCHES, 3, self.grid.patch, self.grid.patch
             self.register_buffer("reference", torch.randint(256, shape, dtype=torch.uint8))
-            for module in self.backbone.modules():
-                if getattr(module, "with_cp", False):  # It would recompute with batch statistics.
-                    module.with_cp = False
-        self.to(memory_format=torch.channels_last)
+            self.register_buffer("primed", torch.tensor(False))
+        for module in self.modules():
+            if type(module) is nn.Conv2d:  # Weight standardisation needs the usual layout.
+                module.to(memory_format=torch.channels_last)
+            # Recomputing would use batch statistics, and DDP could not find unused parameters.
+            if getattr(module, "with_cp", False):
+                module.with_cp = False
 
     @torch.no_grad()
     def _measure_width(self) -> int:
-        if isinstance(declared := getattr(self.backbone, "out_channels", None), tuple):
-            return declared[-1]
-        device = next(self.backbone.parameters()).device
+        side, device = 2 * self.grid.patch, next(self.backbone.parameters()).device
         self.backbone.eval()
-        width = self.embed(torch.zeros(1, 3, self.grid.patch, self.grid.patch, device=device))
+        _, width, rows, _ = self.extract_feat(torch.zeros(1, 3, side, side, device=device)).shape
         self.backbone.train()
-        return width.shape[1]
+        if rows < 2:  # Its last stage would see mostly padding.
+            raise UserError(
+                f"A patch of {self.grid.patch} pixels is smaller than the backbone's stride: raise "
+                "--size or grid.patch, or end the backbone at an earlier stage"
+            )
+        return width
 
     def extract_feat(self, images: Tensor) -> Tensor:
         """The last feature map, (B, D, h, w)."""
@@ -109,13 +116,23 @@ class CPC(BaseModel):
         return latents.view(-1, self.grid.cells, self.grid.cells, self.width).permute(0, 3, 1, 2)
 
     def loss(self, inputs: Tensor) -> dict[str, Tensor]:
-        with torch.autocast(inputs.device.type, enabled=False):
-            patches = self.augment(self.grid.cut(self.to_pixels(inputs), randomly=True))
+        has_reference = hasattr(self, "reference")
+        if has_reference and not self.primed:  # Noise's statistics would blow real patches up.
+            self._remember(self._draw_patches(inputs))
+        patches = self._draw_patches(inputs)
         latents = self.encode(patches)
-        if hasattr(self, "reference"):
-            chosen = torch.linspace(0, len(patches) - 1, _REFERENCE_PATCHES).long()
-            self.reference.copy_(patches[chosen].mul_(255).round_())
+        if has_reference:
+            self._remember(patches)
         return self.head.loss(latents) | {"spread": spread(latents.movedim(1, -1).flatten(0, 2))}
+
+    def _draw_patches(self, inputs: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):
+            return self.augment(self.grid.cut(self.to_pixels(inputs), randomly=True))
+
+    def _remember(self, patches: Tensor) -> None:
+        chosen = torch.linspace(0, len(patches) - 1, _REFERENCE_PATCHES).long()
+        self.reference.copy_(patches[chosen].mul_(255).round_())
+        self.primed.fill_(True)
 
     def predict(self, inputs: Tensor, samples: SampleList) -> SampleList:
         for sample, embedding in zip(samples, self.embed(inputs).float(), strict=True):

@@ -23,7 +23,7 @@ from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 
 ENCODER_FILE, RESUME_FILE = "encoder.pth", "encoder_last.pth"
-SIGNATURE_KEY = "cpc_signature"
+SIGNATURE_KEY, FROM_LOADED_KEY = "cpc_signature", "cpc_from_loaded_weights"
 _STATISTICS_BATCHES, _STATISTICS_BATCH = 16, 8
 
 

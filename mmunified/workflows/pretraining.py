@@ -11,10 +11,12 @@ from mmengine.config import Config
 
 from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.folder import MAX_VALIDATION_IMAGES, ImageFolder, read_images
+from mmunified.cpc.pretrainer import FROM_LOADED_KEY
 from mmunified.deploy import load
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
 from mmunified.host.runner import quiet_runner
+from mmunified.host.safe_config import parse_config
 from mmunified.workflows.drawing import write_image
 from mmunified.workflows.own_data import DATA_VARIABLE
 from mmunified.workflows.settings import LOADERS, components, limit_workers, set_epochs
@@ -53,11 +55,24 @@ def image_size(cfg: Config) -> int:
     return next(max(part["scale"]) for part in components(cfg.test_dataloader) if "scale" in part)
 
 
+def began_from_weights(encoder: StoredModel) -> bool:
+    """Whether its pretraining started from loaded weights, and not from random ones."""
+    if FROM_LOADED_KEY in encoder.meta:
+        return encoder.meta[FROM_LOADED_KEY]
+    loads = parse_config(encoder.meta["cfg"], only=("load_from", "resume"))
+    return any(part.get("type") == "Pretrained" for part in components(encoder.cfg.model)) or bool(
+        loads.get("load_from") and not loads.get("resume")
+    )
+
+
 def set_size(cfg: Config, size: int) -> None:
     """Sets the side of the images, and scales the grid with it."""
     ratio = size / image_size(cfg)
     grid = cfg.model.grid
-    grid.update({key: max(1, int(value * ratio)) for key, value in grid.items() if value})
+    patch = 2 * max(1, int(grid.patch * ratio / 2))  # even, so that half of it is a stride
+    if grid.get("stride"):
+        grid.stride = math.ceil(grid.stride * patch / grid.patch)
+    grid.update(span=int(grid.span * ratio), patch=patch)
     for part in components([cfg[loader] for loader in LOADERS]):
         if part.get("type") == "ResizedDataset":
             part["size"] = size

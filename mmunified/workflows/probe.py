@@ -47,6 +47,7 @@ def probe(
     if not all(0 < share <= 1 for share in shares or ()):
         raise UserError("--shares are above 0 and at most 1, as in --shares 0.01 0.1 1")
     folder, report = read_images(data), Path(out, "probe.json").absolute()
+    print(folder.report(), file=sys.stderr)
     figure = report.with_suffix(".png")
     split = split or ("test" if "test" in folder.splits else "val")
     shares = sorted(set(shares or ((0.1, 0.3, 1.0) if folder.has_boxes else ())))

@@ -1,13 +1,16 @@
 """An encoder on images that are sorted into a folder for each class."""
 
 import copy
+import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from mmdet.registry import MODELS
 from mmengine.device import get_device
+from mmengine.model import BaseModule
 from mmengine.registry import DefaultScope
 from torch import Tensor
 
@@ -21,9 +24,10 @@ from mmunified.data.files import fold
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.workflows import settings
-from mmunified.workflows.pretraining import image_size
+from mmunified.workflows.pretraining import began_from_weights, image_size
 
 _STATISTICS_IMAGES = 512
+_MAX_SIDE = 320  # A hook's encoder has its detector's size, at which a batch would fill memory.
 
 
 class ClassificationTrial:
@@ -67,23 +71,36 @@ class ClassificationTrial:
         self.known, self.known_labels = self._load(known, classes)
         self.scored, self.scored_labels = self._load(scored, classes)
         self.labels = self.known_labels[:, None].tolist()
-        self.encoder: Any = stored.build().to(get_device())
+        seed_torch(0)
+        self.encoder = self._with_statistics(stored.build().to(get_device()).train())
+        if began_from_weights(stored):
+            print(
+                "This encoder's pretraining began from loaded weights. The network beside it is "
+                "random, so the gain is theirs as well as CPC's",
+                file=sys.stderr,
+            )
 
     def _load(self, pictures: list[Picture], classes: list[str]) -> tuple[ResizedImages, Tensor]:
         numbers = {name: number for number, name in enumerate(classes)}
         labels = [numbers[fold(str(one.class_name))] for one in pictures]
-        images = ResizedImages([one.path for one in pictures], image_size(self.cfg))
+        images = ResizedImages([one.path for one in pictures], min(image_size(self.cfg), _MAX_SIDE))
         return images, torch.tensor(labels, device=get_device())
 
     def _untrained(self, seed: int) -> Any:
-        """The same network with random weights, and with BatchNorm statistics that suit them."""
+        """The same network with random weights."""
         cfg = copy.deepcopy(self.cfg)
         settings.drop_pretrained(cfg)
         seed_torch(seed)
         with DefaultScope.overwrite_default_scope("mmdet"):
             encoder = MODELS.build(cfg.model).to(get_device())
+        with patch.object(BaseModule, "_dump_init_info"):  # which would log every tensor
+            encoder.init_weights()
         for module in encoder.modules():
             module.training = True
+        return self._with_statistics(encoder)
+
+    def _with_statistics(self, encoder: Any) -> Any:
+        """In evaluation mode, after its learning BatchNorm layers have measured these images."""
         some = torch.randperm(len(self.known))[:_STATISTICS_IMAGES].split(self.recipe.batch_size)
         batches = [batch.tolist() for batch in some if len(batch) > 1]
         recompute_statistics(encoder.backbone, preprocessed(encoder, self.known, batches))

@@ -10,14 +10,17 @@ from pathlib import Path
 from mmunified.data import read_data
 from mmunified.deploy.stored import StoredModel
 from mmunified.engine.coco_metric import headline_name
-from mmunified.workflows import run_config
+from mmunified.workflows import run_config, settings
 from mmunified.workflows.evaluate import evaluate
-from mmunified.workflows.settings import as_list
+from mmunified.workflows.pretraining import began_from_weights
 from mmunified.workflows.train import train
 
 
 class DetectionTrial:
-    """Trains ``model`` as `mmunified train` does, for the same steps on any share of the images."""
+    """Trains ``model`` as `mmunified train` does, for the same steps on any share of the images.
+
+    The baseline's backbone starts as the encoder's pretraining did: at random, or as configured.
+    """
 
     metric = "AP"
 
@@ -38,7 +41,15 @@ class DetectionTrial:
         self.batch_size = cfg.train_dataloader.batch_size
         self.steps = steps or cfg.train_cfg.get("max_epochs", 1) * self._epoch_steps(self.labels)
         self.options = dict(cfg_options or {})
-        if hooks := as_list(cfg.get("custom_hooks")):
+        self.baseline_options = {}
+        if not began_from_weights(stored):
+            settings.unfreeze(cfg)
+            backbone = {**cfg.model.backbone, "_delete_": True}
+            if backbone.get("init_cfg"):
+                backbone["init_cfg"] = None
+            self.options = {"model.backbone": backbone, **self.options}
+            self.baseline_options = {"load_from": None}
+        if hooks := settings.as_list(cfg.get("custom_hooks")):
             self.options["custom_hooks"] = [h for h in hooks if h["type"] != "CPCPretrainHook"]
         self.dataset_key, holder = "train_dataloader", cfg.train_dataloader
         while "dataset" in holder:
@@ -52,6 +63,7 @@ class DetectionTrial:
         return {}
 
     def score(self, subset: Sequence[int], pretrained: bool, seed: int) -> dict[str, float]:
+        options = self.options | ({} if pretrained else self.baseline_options)
         with tempfile.TemporaryDirectory() as out, redirect_stderr(io.StringIO()):
             run = train(
                 self.model,
@@ -61,7 +73,7 @@ class DetectionTrial:
                 weights=self.encoder if pretrained else None,
                 batch_size=self.batch_size,
                 seed=seed,
-                cfg_options={**self.options, f"{self.dataset_key}.indices": list(subset)},
+                cfg_options={**options, f"{self.dataset_key}.indices": list(subset)},
             )
             metrics = evaluate(run["checkpoint"], self.data, self.split)["metrics"]
         return {name: value for key, value in metrics.items() if (name := headline_name(key))}

@@ -8,6 +8,7 @@ from PIL import Image
 from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.folder import read_images
 from mmunified.data import read_data
+from mmunified.data.synthetic import write_shapes
 from mmunified.errors import UserError
 
 
@@ -75,6 +76,14 @@ def test_a_new_image_is_noticed(tmp_path):
     os.utime(write(tmp_path, "a.png") / "a.png", (0, 0))
     assert len(read_images(tmp_path).trainable) == 1
     assert len(read_images(write(tmp_path, "a.png", "b.png")).trainable) == 2
+
+
+def test_masks_and_a_runs_pictures_are_no_training_images(tmp_path):
+    write_shapes(tmp_path, {"train": 3, "val": 1}, size=64)
+    write(tmp_path, "masks/0001.png", "run/samples.jpg", "more/samples.jpg")
+    (tmp_path / "run/config.py").touch()
+    folders = [one.path.parent.name for one in read_images(tmp_path).split("train")]
+    assert sorted(folders) == ["more", "train", "train", "train"]
 
 
 def test_detection_data_keeps_its_splits(shared):

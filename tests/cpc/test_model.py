@@ -81,6 +81,20 @@ def test_a_latent_depends_on_its_own_patch_alone(name):
     assert differs.flatten().nonzero().tolist() == [[13]]
 
 
+def test_the_first_steps_reference_is_of_real_patches():
+    model, seen = with_backbone("batch norm").train(), []
+    model.backbone.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][-32:]))
+    model.loss(0.8 + 0.1 * torch.rand(2, 3, 64, 64))
+    assert not torch.allclose(seen[0], model.reference / 255)  # another draw than the step's own
+    assert seen[0].mean() > 0.6  # That of noise is 0.5.
+
+
+def test_weight_standardisation_keeps_its_layout():
+    standardised = dict(conv_cfg=dict(type="ConvWS"), norm_cfg=dict(type="GN", num_groups=2))
+    model = build(LITE, backbone={"_delete_": True, **BACKBONES["mmdet"], **standardised})
+    assert model.loss(torch.rand(2, 3, 32, 32))["loss_infonce"].isfinite()
+
+
 def test_ordinary_batch_norm_would_leak():
     model, patches = with_backbone("batch norm").train(), torch.rand(9, 3, 32, 32)
     before = model.embed(patches)

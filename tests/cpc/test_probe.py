@@ -14,9 +14,12 @@ from scipy.special import log_softmax
 from commands import mmunified, refusal, result
 from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.few_labels import FewLabelRecipe, balanced_subset, train_classifier
+from mmunified.cpc.pretrainer import FROM_LOADED_KEY
 from mmunified.cpc.probes import fit_logistic, knn_probe, linear_probe
 from mmunified.data.images import find_images
+from mmunified.deploy.stored import StoredModel
 from mmunified.workflows import probe_detection
+from mmunified.workflows.zoo import load_config
 from models import build
 
 
@@ -116,7 +119,20 @@ def test_the_curve_on_detection_data(pretrained, shapes, tmp_path, monkeypatch):
     found = result(*command, "--model", "faster-rcnn-cpc-lite", "--cfg-options", *small)
     (point,) = found["curve"]
     assert point["labelled"] == 4 and point["baseline"].keys() == {"AP", "AP50", "AP75"}
-    assert [bool(run.pop("weights")) for run in runs[1:]] == [True, False] and runs[1] == runs[2]
+    assert [bool(run.pop("weights")) for run in runs[1:]] == [True, False]
+    assert runs[2]["cfg_options"].pop("load_from") is None and runs[1] == runs[2]
+
+
+@pytest.mark.parametrize("from_loaded", [False, True])
+def test_the_baseline_starts_as_the_pretraining_did(from_loaded, pretrained, shapes):
+    stored = StoredModel.read(pretrained["checkpoint"])
+    stored.meta.update({FROM_LOADED_KEY: True} if from_loaded else {})
+    trial = probe_detection.DetectionTrial(stored, shapes, "val", "retinanet-implicit", 1, 2, None)
+    cfg = load_config("retinanet-implicit")
+    cfg.merge_from_dict(trial.options)
+    backbone = cfg.model.backbone
+    assert bool(backbone.init_cfg) == backbone.norm_eval == from_loaded
+    assert backbone.frozen_stages == (1 if from_loaded else -1)
 
 
 def test_mistakes_are_named(pretrained, stripes, tmp_path):

@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import tarfile
@@ -12,6 +13,7 @@ from mmengine.optim import build_optim_wrapper
 from mmengine.registry import init_default_scope
 
 from commands import mim, mmunified, refusal, result
+from mmunified.cpc.grid import PatchGrid
 from mmunified.data.images import read_image
 from mmunified.deploy.stored import StoredModel
 from mmunified.engine import BestAndLastCheckpointHook
@@ -88,6 +90,15 @@ def test_an_interrupted_run_resumes_from_another_folder(stripes, tmp_path, monke
     )
 
 
+@pytest.mark.parametrize("name", ["cpc-lite_cifar10", "cpc-resnet161_imagenet", "cpc-v1_imagenet"])
+def test_any_size_gives_a_grid_that_fits(name):
+    shipped = config(f"cpc/{name}")
+    for size in range(16, 321):
+        cfg = copy.deepcopy(shipped)
+        job_for(cfg).set_size(cfg, size)
+        assert PatchGrid(**cfg.model.grid).span <= cfg.train_dataloader.dataset.size == size
+
+
 def test_minutes_set_the_length(stripes, tmp_path, monkeypatch):
     monkeypatch.setattr("mmunified.workflows.pacing._seconds", lambda work, _: (work(), 60)[1])
     command = ["train", "cpc-lite", "--size", 16, "--data", stripes, "--out", tmp_path]
@@ -98,6 +109,7 @@ def test_minutes_set_the_length(stripes, tmp_path, monkeypatch):
     "option, message",
     [
         ("model.grid.span=64", "images are (32, 32)"),
+        ("model.grid.patch=4", "smaller than the backbone's stride"),
         ("model.head.directions=north", "'down'"),
         ("model.backbone.norm=group", "'layer'"),
         ("optim_wrapper.optimizer.lr=1e30", "not finite"),
