@@ -24,6 +24,10 @@ def as_bgr(image: ImageLike) -> np.ndarray:
         ImageOps.exif_transpose(upright, in_place=True)
         deep = upright.mode.startswith(("I", "F"))  # convert() would clip these
         image = np.asarray(upright) if deep else np.asarray(upright.convert("RGB"))[..., ::-1]
+    if not isinstance(image, np.ndarray):  # Each channel of a tensor would pass for an image.
+        raise UserError(
+            f"An image is a path, a PIL image or a NumPy array, not {type(image).__name__}"
+        )
     pixels = np.atleast_3d(image)
     if np.ndim(image) not in (2, 3) or pixels.shape[2] not in (1, 3, 4) or not pixels.size:
         raise UserError(

@@ -41,12 +41,12 @@ class Predictor:
     def __init__(
         self, stored: StoredModel, device: str | None = None, task: str | None = None
     ) -> None:
-        self.dataset_meta = stored.meta.get("dataset_meta", {})
         model: Any = stored.build()
         self.is_export = isinstance(model, ExportedModel)
         self.tasks = [model.description.task] if self.is_export else tasks_of(model, stored.classes)
         self.task = named_task(self.tasks, task or self.tasks[0].name)
         self._default = task
+        self._metas = {one.name: stored.dataset_meta(one.name) for one in self.tasks}
         self.model = (model if self.is_export else folded(model)).to(device or get_device())
         narrow_when_used(self.model)
         self.pipeline = Pipeline(stored.cfg)
@@ -54,6 +54,10 @@ class Predictor:
     @property
     def classes(self) -> tuple[str, ...]:
         return self.task.classes
+
+    @property
+    def dataset_meta(self) -> dict:
+        return self._metas[self.task.name]
 
     def for_task(self, name: str | None, has_image: bool, has_text: bool) -> "Predictor":
         """The same model, set to the task that is named or that suits the input."""

@@ -42,6 +42,11 @@ class StoredModel:
         weights = checkpoint["state_dict"]
         return cls(Path(path), cfg, tuple(classes), weights, trained_on(checkpoint), meta)
 
+    def dataset_meta(self, task: str) -> dict:
+        """Of the training data. A UniT keeps each task's apart."""
+        meta = self.meta.get("dataset_meta", {})
+        return meta["tasks"].get(task, {}) if "tasks" in meta else meta
+
     def build(self) -> nn.Module:
         """The model with its weights, on the CPU, in evaluation mode."""
         with DefaultScope.overwrite_default_scope("mmdet"):

@@ -18,6 +18,7 @@ from mmunified.workflows.writing import writing_to
 
 CELL_SIZE = 480
 GAP = 4
+_LONGEST_JPEG = 65_500
 _SHOWN_WORDS = 3  # of an image's labels, or of an object's attributes
 
 
@@ -128,7 +129,9 @@ def fit_to_cell(image: np.ndarray) -> np.ndarray:
 
 
 def write_image(path: Path | str, image: np.ndarray) -> None:
-    """Save in the format of the suffix, creating folders as needed."""
+    """Save in the format of the suffix, creating folders as needed. A huge side is shrunk."""
+    if max(image.shape[:2]) > _LONGEST_JPEG:
+        image = resize_long_side(image, _LONGEST_JPEG)[0]
     with writing_to(Path(path)) as file:
         file.write_bytes(cv2.imencode(file.suffix, image)[1].tobytes())
 

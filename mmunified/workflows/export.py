@@ -114,8 +114,7 @@ def _start(
         exporter = Exporter(stored, task, given_proposals)
     if not exporter.task.detects:
         return exporter, exporter.description()
-    meta = stored.meta.get("dataset_meta", {})
-    meta = meta.get("tasks", {}).get(exporter.task.name, meta)
+    meta = stored.dataset_meta(exporter.task.name)
     return exporter, exporter.description(
         dataset_meta={key: meta[key] for key in ("category_ids", "image_side") if key in meta},
         evaluator=metric_settings(with_detection_only(stored, exporter.task.name)),

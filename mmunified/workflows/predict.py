@@ -18,7 +18,7 @@ from mmunified.errors import UserError, check_choice, listing
 from mmunified.workflows.prediction import outputs
 from mmunified.workflows.prediction.coco_ids import CocoIds
 from mmunified.workflows.prediction.outputs import Frame
-from mmunified.workflows.prediction.sources import Source, find_sources, refuse_overwriting
+from mmunified.workflows.prediction.sources import Source, find_sources
 from mmunified.workflows.prediction.video import VideoReader
 from mmunified.workflows.writing import JsonList
 
@@ -54,17 +54,17 @@ def predict(
     """
     out = Path(out)
     for name in formats:
-        check_choice("format", name, ("coco", "yolo"))
+        check_choice("format", name, outputs.FORMATS)
+    formats = [*formats, "coco"] if annotations else formats
     asked = [(text,) if isinstance(text, str) else tuple(text)] if text else None
     if asked and not inputs:
         result = load(checkpoint, cfg_options=cfg_options)(score=score, task=task, text=asked)[0]
         return _write_answer(out, asked[0], result)
     sources = find_sources(inputs, out)
-    if pictures:
-        refuse_overwriting(sources, out, is_earlier_output=(out / outputs.LISTING).is_file())
+    outputs.refuse_overwriting(out, sources if pictures else [], formats)
     given = _proposals_by_path(Path(proposals), sources) if proposals else None
     predictor = load(checkpoint, cfg_options=cfg_options).for_task(task, True, bool(asked))
-    ids = _coco_ids(predictor, sources, annotations) if annotations or "coco" in formats else None
+    ids = _coco_ids(predictor, sources, annotations) if "coco" in formats else None
 
     failed: list[dict] = []
     counts = dict.fromkeys(("images", "videos", "frames", "tiled", "detections"), 0)

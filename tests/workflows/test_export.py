@@ -174,7 +174,7 @@ def test_mistakes_are_named(words, message, trained, tmp_path, monkeypatch):
 def test_a_missing_runtime_names_its_extra(trained, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "openvino", None)
     message = refusal("export", trained["checkpoint"], "--out", tmp_path / "m.xml")
-    assert "pip install 'mmunified[openvino]'" in message
+    assert "pip install '.[openvino]'" in message
 
 
 def test_an_exports_settings_are_fixed(exports, shapes):

@@ -58,6 +58,8 @@ def test_boxes_are_in_the_original_pixels(predictor, shapes):
 def test_an_array_that_is_no_image_is_refused(predictor):
     with pytest.raises(UserError, match=r"\(3, 50, 60\)"):
         predictor(np.zeros((3, 50, 60), np.uint8))
+    with pytest.raises(UserError, match="not Tensor"):
+        predictor(torch.zeros(3, 50, 60))
 
 
 def test_folders_keep_their_structure_and_survive_a_bad_file(trained, shapes, tmp_path):

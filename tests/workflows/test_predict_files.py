@@ -71,6 +71,13 @@ def test_outputs_are_distinct_and_inside_the_folder(seed, tmp_path, monkeypatch)
         assert not any(path.is_absolute() or ".." in path.parts for path in paths)
 
 
+@pytest.mark.parametrize("kind, file", [("yolo", "labels/a.txt"), ("coco", "results.json")])
+def test_someone_elses_labels_are_not_replaced(kind, file, tmp_path):
+    touch(tmp_path, "images/a.jpg", f"{kind}/{file}")
+    options = "--out", tmp_path, "--no-pictures", "--format", kind
+    assert "would be overwritten" in refusal("predict", "any.pth", tmp_path / "images", *options)
+
+
 def test_someone_elses_images_are_not_replaced(tmp_path):
     touch(tmp_path, "day/a.jpg", "night/a.jpg")
     message = refusal("predict", "any.pth", tmp_path / "day", "--out", tmp_path / "night")
@@ -163,6 +170,13 @@ def test_tiles_are_suggested_and_can_be_asked_for(trained, shapes, tmp_path):
     words = ["predict", trained["checkpoint"], tmp_path / "wide.jpg", "--out", tmp_path / "out"]
     assert "--tile 96 finds" in mmunified(*words)[2]
     assert "1 images (1 in tiles)" in mmunified(*words, "--tile", 96)[1]
+
+
+def test_a_scan_longer_than_any_jpeg_is_drawn(trained, tmp_path):
+    Image.new("RGB", (70_000, 30)).save(tmp_path / "scan.tif")
+    result("predict", trained["checkpoint"], tmp_path, "--out", tmp_path / "out", "--tile", 0)
+    with Image.open(tmp_path / "out/scan.tif.jpg") as drawn:
+        assert drawn.size == (65_500, 28)
 
 
 def test_a_full_disk_leaves_the_list_valid(tmp_path):

@@ -13,6 +13,7 @@ from exports import several_tasks
 from mmunified.deploy.export.exporter import generated_picture
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
+from mmunified.host.checkpoints import read_checkpoint
 from mmunified.workflows.drawing import write_image
 from unit_parts import ANSWERS
 
@@ -80,6 +81,20 @@ def test_detection_is_the_default_and_each_task_has_its_names(unit, photo):
         done = result("predict", unit, "--score", 0, photo, *options)
         (entry,) = json.loads(Path(done["predictions"]).read_text())
         assert {"attributes" in one for one in entry["detections"]} == {has_attributes}
+
+
+def test_each_task_has_its_own_category_ids_and_tiles(unit, photo):
+    checkpoint = read_checkpoint(unit)
+    first = dict(checkpoint["meta"]["dataset_meta"], category_ids=[1, 2, 3], image_side=640)
+    second = dict(category_ids=[30, 20, 10], image_side=64)
+    checkpoint["meta"]["dataset_meta"] = {**first, "tasks": {"cells": first, "things": second}}
+    torch.save(checkpoint, "two.pth")
+    done = result("predict", "two.pth", photo, "--task", "things", "--score", 0, "--format", "coco")
+    (entry,), records = (json.loads(Path(done[k]).read_text()) for k in ("predictions", "coco"))
+    ids = {"triangle": 30, "square": 20, "circle": 10}
+    wanted = [ids[one["label"]] for one in entry["detections"]]
+    assert wanted and [one["category_id"] for one in records] == wanted
+    assert mmunified.load("two.pth", task="things").suggested_tile(generated_picture(0)) == 64
 
 
 @pytest.mark.parametrize(

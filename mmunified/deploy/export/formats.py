@@ -61,7 +61,9 @@ def runtime(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise UserError(f"This needs {package}: run pip install 'mmunified[{extra}]'") from error
+        raise UserError(
+            f"This needs {package}: in your clone of mmunified, run pip install '.[{extra}]'"
+        ) from error
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """The files that results go to, each written as they arrive."""
 
 import json
+import os
 from collections.abc import Sequence
 from itertools import count
 from pathlib import Path
@@ -8,13 +9,29 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmunified.errors import UserError
 from mmunified.workflows.drawing import draw_result, write_image
 from mmunified.workflows.prediction.coco_ids import CocoIds
-from mmunified.workflows.prediction.sources import Source
+from mmunified.workflows.prediction.sources import Source, refuse_drawing_among
 from mmunified.workflows.prediction.video import VideoWriter
 from mmunified.workflows.writing import JsonList, writing_to
 
 LISTING = "predictions.json"
+FORMATS = {
+    "coco": ("coco/results.json", "coco/images.json"),
+    "yolo": ("yolo/labels", "yolo/classes.txt"),
+}
+
+
+def refuse_overwriting(out: Path, drawn: Sequence[Source], formats: Sequence[str]) -> None:
+    """Results may replace those of an earlier prediction, and nothing else."""
+    refuse_drawing_among(drawn, out)
+    if (out / LISTING).is_file():
+        return
+    paths = [out / source.picture for source in drawn]
+    paths += [out / name for kind in formats for name in FORMATS[kind]]
+    if taken := next(filter(os.path.lexists, paths), None):
+        raise UserError(f"{taken} would be overwritten: change --out")
 
 
 class Frame(NamedTuple):
@@ -80,10 +97,11 @@ class CocoResults(Output):
 
     def __init__(self, out: Path, ids: CocoIds) -> None:
         self._ids, self._numbers = ids, count(1)
-        self._results = JsonList(out / "coco/results.json")
+        results, images = FORMATS["coco"]
+        self._results = JsonList(out / results)
         categories = [{"id": number, "name": name} for name, number in ids.categories.items()]
         opening = json.dumps({"info": {}, "categories": categories, "annotations": []})[:-1]
-        self._images = JsonList(out / "coco/images.json", opening + ', "images": [', "]}")
+        self._images = JsonList(out / images, opening + ', "images": [', "]}")
         self.paths = {"coco": self._results.path}
 
     def add(self, frame: Frame, result: dict) -> None:
@@ -110,9 +128,9 @@ class YoloLabels(Output):
     """A text file for each image or frame, as labelling tools and `mmunified train` read them."""
 
     def __init__(self, out: Path, classes: Sequence[str]) -> None:
-        self._folder = out / "yolo/labels"
+        self._folder, names = (out / name for name in FORMATS["yolo"])
         self._numbers = {name: number for number, name in enumerate(classes)}
-        with writing_to(out / "yolo/classes.txt") as path:
+        with writing_to(names) as path:
             path.write_text("".join(" ".join(name.split()) + "\n" for name in classes), "utf-8")
         self.paths = {"yolo": path.parent}
 

@@ -51,14 +51,12 @@ def find_sources(inputs: Sequence[str | Path], out: Path) -> list[Source]:
     return list(map(Source, files.values(), names, pictures, stems))
 
 
-def refuse_overwriting(sources: Sequence[Source], out: Path, is_earlier_output: bool) -> None:
-    """Pictures may replace those of an earlier prediction, and nothing else."""
+def refuse_drawing_among(sources: Sequence[Source], out: Path) -> None:
+    """A picture could replace its original, or be an input the next time."""
     pictures = [out / source.picture for source in sources]
     folders = {folder.resolve() for folder in {source.path.parent for source in sources}}
     if clash := folders & {folder.resolve() for folder in {path.parent for path in pictures}}:
         raise UserError(f"Pictures would be written among the inputs in {min(clash)}: change --out")
-    if not is_earlier_output and (taken := next(filter(os.path.lexists, pictures), None)):
-        raise UserError(f"{taken} would be overwritten: change --out")
 
 
 def _expand(given: Path, out: Path) -> list[Path]:
