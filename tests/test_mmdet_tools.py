@@ -25,7 +25,8 @@ def test_tools_that_take_a_config(name, tmp_path):
     assert re.search(r"Flops: [\d.]+G\s+Params: [\d.]+M", tool("get_flops", config))
     tool("browse_dataset", config, "--output-dir", tmp_path / "seen", "--not-show")
     assert len(list(tmp_path.glob("seen/*.jpg"))) == 8
-    counts = ["--max-iter", 2, "--num-warmup", 1, "--log-interval", 1]
+    # It divides by zero unless the data has that many batches.
+    counts = ["--max-iter", 1, "--num-warmup", 0, "--log-interval", 1]
     assert "batch/s" in tool("benchmark", config, "--task", "dataloader", *counts)
 
 
