@@ -19,7 +19,7 @@ def write_letters(folder, kind, counts=(("train", 200), ("val", 60)), seed=0):
         for name in ("images", "labels"):
             (folder / name / split).mkdir(parents=True)
         for index in range(count):
-            image, rows = random_scene(rng, **KINDS[kind])
+            image, rows = _scene(rng, **KINDS[kind])
             cv2.imwrite(str(folder / "images" / split / f"{index}.jpg"), image)
             (folder / "labels" / split / f"{index}.txt").write_text("\n".join(rows))
     (folder / "classes.txt").write_text("\n".join(LETTERS[: KINDS[kind]["classes"]]))
@@ -36,7 +36,7 @@ def _glyph(letter, height, rng):
     return cv2.resize(canvas[y : y + h, x : x + w], size, interpolation=cv2.INTER_AREA) / 255
 
 
-def random_scene(rng, sides, heights, objects, classes):
+def _scene(rng, sides, heights, objects, classes):
     width, height = rng.integers(*sides, 2).tolist()
     image = cv2.resize(rng.integers(0, 150, (24, 24, 3), dtype=np.uint8), (width, height))
     taken = np.zeros((height, width), bool)

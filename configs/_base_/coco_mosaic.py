@@ -1,4 +1,6 @@
 # COCO at 640 pixels, with YOLOR's augmentation.
+_base_ = "./coco.py"
+
 train_pipeline = [
     dict(type="RandomHSVGain", hue=0.015, saturation=0.7, value=0.4),
     dict(type="RandomFlip", prob=0.5),
@@ -19,11 +21,10 @@ tta_pipeline = test_pipeline
 train_dataloader = dict(
     batch_size=8,
     num_workers=8,
-    persistent_workers=True,
-    sampler=dict(type="DefaultSampler", shuffle=True),
     dataset=dict(
+        _delete_=True,
         type="MosaicDataset",
-        dataset=dict(type="FolderDataset", source="data/coco", split="train"),
+        dataset=_base_.train_dataloader.dataset,
         size=640,
         tiles=4,
         scale=0.9,
@@ -32,22 +33,5 @@ train_dataloader = dict(
         pipeline=train_pipeline,
     ),
 )
-val_dataloader = dict(
-    batch_size=8,
-    num_workers=4,
-    persistent_workers=True,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="FolderDataset",
-        source="data/coco",
-        split="val",
-        test_mode=True,
-        pipeline=test_pipeline,
-    ),
-)
+val_dataloader = dict(batch_size=8, num_workers=4, dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
-
-val_evaluator = dict(type="FastCocoMetric")
-test_evaluator = val_evaluator
-val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")

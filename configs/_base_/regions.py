@@ -1,4 +1,6 @@
 # Data for Fast R-CNN and MultiPath. Give a data set a proposal_file to use its proposals.
+_base_ = "./coco.py"
+
 train_pipeline = [
     dict(type="LoadImageFromFile", color_type=3),  # OpenCV's flags for colour at any bit depth
     dict(type="ToEightBit"),
@@ -32,29 +34,6 @@ test_pipeline = [
 ]
 tta_pipeline = test_pipeline
 
-train_dataloader = dict(
-    batch_size=2,
-    num_workers=2,
-    persistent_workers=True,
-    sampler=dict(type="DefaultSampler", shuffle=True),
-    dataset=dict(type="FolderDataset", source="data/coco", split="train", pipeline=train_pipeline),
-)
-val_dataloader = dict(
-    batch_size=1,
-    num_workers=2,
-    persistent_workers=True,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="FolderDataset",
-        source="data/coco",
-        split="val",
-        test_mode=True,
-        pipeline=test_pipeline,
-    ),
-)
+train_dataloader = dict(dataset=dict(pipeline=train_pipeline))
+val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
-
-val_evaluator = dict(type="FastCocoMetric")
-test_evaluator = val_evaluator
-val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
