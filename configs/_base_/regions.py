@@ -9,7 +9,7 @@ train_pipeline = [
         type="WithProposals",
         max_proposals=2000,
         transforms=[
-            dict(type="Resize", scale=(1000, 600), keep_ratio=True),
+            dict(type="ResizeWithin", scale=(1000, 600)),
             dict(type="RandomFlip", prob=0.5),
         ],
     ),
@@ -21,7 +21,7 @@ test_pipeline = [
     dict(
         type="WithProposals",
         max_proposals=2000,
-        transforms=[dict(type="Resize", scale=(1000, 600), keep_ratio=True)],
+        transforms=[dict(type="ResizeWithin", scale=(1000, 600))],
     ),
     dict(type="LoadAnnotations"),
     dict(

@@ -1,8 +1,10 @@
 """Pipeline steps that several methods share. Images are uint8 BGR, (H, W, 3)."""
 
 import cv2
+import mmcv
 import numpy as np
 from mmcv.transforms import BaseTransform
+from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 
 from mmunified.data.images import to_eight_bit
@@ -40,6 +42,21 @@ class ResizeLongSide(BaseTransform):
         results["img"], results["scale_factor"] = resize_long_side(results["img"], self.size)
         results["img_shape"] = results["img"].shape[:2]
         return results
+
+
+@TRANSFORMS.register_module()
+class ResizeWithin(Resize):
+    """mmdet's ``Resize`` with ``keep_ratio``, which would round a sliver's short side to 0."""
+
+    def __init__(self, scale: tuple[int, int], interpolation: str = "bilinear") -> None:
+        super().__init__(scale=scale, keep_ratio=True, interpolation=interpolation)
+
+    def _resize_img(self, results: dict) -> None:
+        height, width = results["img"].shape[:2]
+        size = [max(1, side) for side in mmcv.rescale_size((width, height), results["scale"])]
+        results["img"] = mmcv.imresize(results["img"], size, interpolation=self.interpolation)
+        results.update(img_shape=(size[1], size[0]), keep_ratio=True)
+        results["scale_factor"] = size[0] / width, size[1] / height
 
 
 @TRANSFORMS.register_module()

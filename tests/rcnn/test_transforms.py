@@ -3,11 +3,13 @@ import copy
 import numpy as np
 import pytest
 import torch
+from mmdet.datasets.transforms import Resize
 from mmdet.structures.bbox import HorizontalBoxes
 from mmdet.structures.mask import BitmapMasks
 from mmengine.dataset import Compose
 from mmengine.registry import init_default_scope
 
+from mmunified.data.transforms import ResizeWithin
 from mmunified.rcnn import WithProposals
 from models import random_boxes
 
@@ -66,3 +68,10 @@ def test_before_labels_are_loaded(count):
     step = WithProposals([dict(type="Resize", scale=(200, 160))])
     found = step(dict(img=np.zeros((80, 100, 3), np.uint8), proposals=dict(bboxes=boxes)))
     assert found["proposals"].tolist() == (2 * boxes).tolist() and "gt_bboxes" not in found
+
+
+def test_resizing_is_mmdets_and_keeps_a_sliver():
+    image = np.random.default_rng(0).integers(256, size=(75, 2000, 3), dtype=np.uint8)
+    wanted = Resize(scale=(320, 200), keep_ratio=True)(dict(img=image))
+    np.testing.assert_equal(ResizeWithin((320, 200))(dict(img=image)), wanted)
+    assert ResizeWithin((320, 200))(dict(img=image[:3]))["img"].shape == (1, 320, 3)

@@ -12,7 +12,7 @@ import torch
 from mmdet.datasets.transforms import PackDetInputs, Resize
 from torch import Tensor, nn
 
-from mmunified.data.transforms import ResizeLongSide, ToEightBit
+from mmunified.data.transforms import ResizeLongSide, ResizeWithin, ToEightBit
 from mmunified.errors import UserError
 from mmunified.rcnn.transforms import WithProposals
 from mmunified.unit.transforms import UniTResize
@@ -114,7 +114,7 @@ def _rule(step: Any) -> tuple[Callable[[Tensor], Tensor], Filter]:
     if type(step) is UniTResize and step.scale:
         return partial(_as_detr, scale=step.scale), _pillow
     filters: dict[str, Filter] = {"area": _area, "bilinear": _triangle}
-    is_stock = type(step) is Resize and step.scale and step.backend == "cv2"
+    is_stock = type(step) in (Resize, ResizeWithin) and step.scale and step.backend == "cv2"
     if is_stock and step.interpolation in filters:
         size = _within if step.keep_ratio else _exactly
         return partial(size, scale=step.scale), filters[step.interpolation]
