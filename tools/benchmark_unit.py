@@ -7,6 +7,7 @@ The other rows use seeded weights. Uses a GPU if there is one.
 """
 
 import argparse
+import copy
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -110,13 +111,13 @@ def question_row(image: str, folder: Path, rounds: int) -> str:
     cfg = load_config("unit")
     use_tasks(cfg, 1, vqa=table_task(table, table, text="question", image="image"))
     model = MODELS.build(cfg.model).to(DEVICE).eval()
-    answers = {}
+    unread, answers = DATASETS.build(cfg.test_dataloader.dataset), {}
 
     @torch.no_grad()
     def ask(batches: list[range]) -> None:
         samples = []
         for indices in batches:
-            dataset = DATASETS.build(cfg.test_dataloader.dataset)  # with no image in memory
+            dataset = copy.deepcopy(unread)  # with no image in memory
             samples += model.test_step(pseudo_collate([dataset[index] for index in indices]))
         answers[len(batches)] = torch.stack([sample.pred_scores for sample in samples])
 

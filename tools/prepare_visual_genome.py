@@ -27,7 +27,7 @@ def main() -> None:
         parser.exit(2, f"{error}\n")
     print("\n".join(f"{count:>10,} {name}" for name, count in counts.items()))
     if not given.coco_val:
-        print("Every 20th image validates. To train beside COCO or VQA, give --coco-val.")
+        print("Every 20th image validates. The shipped configs need the split of --coco-val.")
 
 
 if __name__ == "__main__":

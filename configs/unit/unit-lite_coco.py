@@ -16,7 +16,7 @@ model = dict(
     decoder=dict(width=128, layers=2, heads=4, hidden=256, dropout=0.0),
     tasks=dict(detection=dict(queries="cells", head=dict(no_object_weight=0.3))),
 )
-task_defaults = dict(answers=dict(queries=2), text_batch_size=32)
+task_defaults = dict(answers=dict(queries=2, from_text=True), text_batch_size=32)
 
 train_pipeline = [
     *_base_.train_pipeline[:4],

@@ -13,6 +13,7 @@ from mmunified.unit.schedule import UniTScheduleHook
 from mmunified.unit.task_hook import UniTTaskHook
 from mmunified.unit.tasks import detection_task, table_task, use_tasks
 from mmunified.unit.transforms import UniTResize
+from mmunified.unit.visualization import UniTVisualizationHook
 
 __all__ = [
     "MultiTaskMetric",
@@ -26,6 +27,7 @@ __all__ = [
     "UniTResize",
     "UniTScheduleHook",
     "UniTTaskHook",
+    "UniTVisualizationHook",
     "VQAAccuracy",
     "data",
     "detection_task",

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from mmdet.registry import LOOPS
+from mmengine.dist import broadcast_object_list
 from mmengine.runner import IterBasedTrainLoop
 
 from mmunified.errors import check_choice
@@ -28,11 +29,15 @@ class MultiTaskTrainLoop(IterBasedTrainLoop):
     def run(self) -> Any:
         wrapper = self.runner.optim_wrapper
         steps = range(self.iter, self.max_iters)
-        self.dataloader.batch_sampler.plan(steps, self.runner.seed, wrapper._accumulative_counts)
+        seed = [self.runner.seed]
+        broadcast_object_list(seed)  # With diff_rank_seed, the ranks would draw different tasks.
+        self.dataloader.batch_sampler.plan(steps, seed[0], wrapper._accumulative_counts)
         # The parent discards a batch for each step that is done.
         self.dataloader_iterator = chain(repeat(None, self.iter), iter(self.dataloader))
         if self.idle == "step":
             wrapper.optimizer.register_step_pre_hook(_zero_idle_gradients)
+        # Its warning about that would alarm someone who resumes a long run.
+        self.runner.logger.addFilter(lambda record: "Advance dataloader" not in record.getMessage())
         return super().run()
 
     def run_iter(self, data_batch: Any) -> None:

@@ -12,17 +12,23 @@ _SPREAD = 1.5  # of a head's attention, in cells
 
 
 class LearnedQueries(nn.Module):
-    """As published: each query is a learned position, and the state starts at zero."""
+    """As published: each query is a learned position, and the state starts at zero.
+
+    With ``from_text`` it starts at the memory of ``[CLS]``, which attention is slow to find among
+    an image's tokens.
+    """
 
     weight_decay = False  # MuonAdamW then gives the table to AdamW.
 
-    def __init__(self, count: int, width: int) -> None:
+    def __init__(self, count: int, width: int, from_text: bool = False) -> None:
         super().__init__()
+        self.from_text = from_text
         self.weight = nn.Parameter(torch.randn(count, width))
 
     def forward(self, memories: Sequence[Memory]) -> Queries:
-        samples = memories[-1].tokens[:, :1]  # (N, 1, D). Only images are shared, and come first.
-        return Queries(torch.zeros_like(samples + self.weight), self.weight[None])
+        first = memories[-1].tokens[:, :1]  # (N, 1, D). Only images are shared, and text is last.
+        start = first if self.from_text else torch.zeros_like(first)
+        return Queries(start.expand(-1, len(self.weight), -1), self.weight[None])
 
 
 class CellQueries(nn.Module):

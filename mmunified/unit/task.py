@@ -24,6 +24,7 @@ class Task(nn.Module):
         texts: How many texts it reads: 0, 1 or 2.
         max_tokens: Longer texts are cut.
         every_token: The decoder reads all of the text's tokens, and not only ``[CLS]``.
+        from_text: The queries start from ``[CLS]``, and not from zero.
         classes, attributes: The names of the outputs. Training stores the data's.
     """
 
@@ -41,6 +42,7 @@ class Task(nn.Module):
         texts: int = 0,
         max_tokens: int = 128,
         every_token: bool = False,
+        from_text: bool = False,
         classes: Sequence[str] = (),
         attributes: Sequence[str] = (),
     ) -> None:
@@ -51,7 +53,9 @@ class Task(nn.Module):
         if not (self.on_cells and self.detects or isinstance(queries, int) and queries > 0):
             raise UserError(f"queries={queries!r}: give a count or, for detection, 'cells'")
         self.queries = (
-            CellQueries(width, heads) if self.on_cells else LearnedQueries(int(queries), width)
+            CellQueries(width, heads)
+            if self.on_cells
+            else LearnedQueries(int(queries), width, from_text and texts > 0)
         )
         self.image, self.texts = image or self.detects, texts
         self.max_tokens, self.every_token = max_tokens, every_token

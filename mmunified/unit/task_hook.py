@@ -25,10 +25,6 @@ class UniTTaskHook(FineTuneHook):
     first. A lone task's decoder fills a shared one, or only that task's own.
     """
 
-    def before_run(self, runner: Runner) -> None:
-        # At each save MMEngine would format the config, which takes seconds with many tasks.
-        object.__setattr__(runner.cfg, "_format_python_code", False)
-
     def before_train(self, runner: Runner) -> None:
         model = bare_model(runner)
         for name, meta in self._data_metas(runner).items():
@@ -63,13 +59,13 @@ class UniTTaskHook(FineTuneHook):
         training, own = is_training(runner), model.state_dict()
         starting = training and not is_resuming(runner)
         sources = _rearrange(state, model, old_names) if starting else {n: n for n in metas}
+        if not starting:
+            _refuse_another_network(state, own, old_names, list(metas))
         for key in state.keys() - own.keys():
             del state[key]
         if starting and not any(key.startswith("backbone.") for key in state):  # from text alone
             state.update({key: own[key] for key in own if key.startswith("backbone.")})
         for name, meta in metas.items():
-            if not starting and name not in old_names:
-                raise UserError(f"The checkpoint has the tasks {listing(old_names)}, not {name}")
             old = list(old_metas.get(sources.get(name), {}).get("classes", meta["classes"]))
             new = _in_old_spelling(meta["classes"], old)
             if new != old and not starting and (training or not set(new) <= set(old)):
@@ -90,6 +86,25 @@ class UniTTaskHook(FineTuneHook):
         if unknown := [name for name in metas if name not in model.tasks]:
             raise UserError(f"The data has the task {unknown[0]}: add it to model.tasks")
         return metas
+
+
+def _refuse_another_network(
+    state: State, own: State, old_names: list[str], names: list[str]
+) -> None:
+    """To test or resume, the two may differ only in whole tasks and encoders that are not used."""
+    if lacking := [name for name in names if name not in old_names]:
+        raise UserError(f"The checkpoint has the tasks {listing(old_names)}, not {lacking[0]}")
+
+    def part(key: str) -> str:
+        return ".".join(key.split(".")[: 1 + key.startswith("tasks.")])
+
+    used = {"decoder", *(f"tasks.{name}" for name in names)}
+    used |= {part(key) for key in own if not key.startswith("tasks.")}
+    if differing := sorted(key for key in state.keys() ^ own.keys() if part(key) in used):
+        raise UserError(
+            f"The checkpoint and the model differ in {len(differing)} tensors, such as "
+            f"{differing[0]}: use the config and the options that it was trained with"
+        )
 
 
 def _rearrange(state: State, model: UniT, old_names: list[str]) -> dict[str, str]:

@@ -125,4 +125,5 @@ def _make_multi_task(cfg: Any) -> None:
     cfg.find_unused_parameters = True  # A step uses one task's parameters.
     cfg.log_processor.by_epoch = cfg.default_hooks.logger.log_metric_by_epoch = False
     cfg.default_hooks.checkpoint.metric = "tasks/mean"
+    cfg.default_hooks.visualization.type = "UniTVisualizationHook"
     cfg.pop("default_length", None)

@@ -20,6 +20,7 @@ _BERT_SETTINGS = (
     *("intermediate_size", "hidden_act", "max_position_embeddings", "type_vocab_size"),
     *("hidden_dropout_prob", "attention_probs_dropout_prob", "layer_norm_eps"),
 )
+_SPELLING_SETTINGS = ("lower_case", "strip_accents", "split_chinese")
 _BYTES_PER_TOKEN = 24  # English takes 8, and Cyrillic 15.
 
 
@@ -50,8 +51,17 @@ def read_bert(name: str) -> tuple[dict[str, Any], list[str]]:
             raise UserError(f"{name} is not a BERT: change model.text_encoder.name")
         tokeniser = BertTokenizer.from_pretrained(name)
     ids = tokeniser.get_vocab()
+    tokens = [""] * (max(ids.values()) + 1)  # A line that vocab.txt repeats leaves a gap.
+    for token, index in ids.items():
+        tokens[index] = token
+    options = tokeniser.init_kwargs
+    spelling = {
+        "lower_case": tokeniser.do_lower_case,
+        "strip_accents": options.get("strip_accents"),
+        "split_chinese": options.get("tokenize_chinese_chars", True),
+    }
     architecture = {key: settings[key] for key in _BERT_SETTINGS if key in settings}
-    return {**architecture, "lower_case": tokeniser.do_lower_case}, sorted(ids, key=ids.__getitem__)
+    return {**architecture, **spelling}, tokens
 
 
 def vocabulary_tensor(tokens: Sequence[str], vocab_size: int) -> Tensor:
@@ -69,7 +79,7 @@ class TextEncoder(nn.Module):
         out_width: The decoder's width.
         name: Any BERT, by hub name or folder.
         pretrained: Whether training starts from the weights of ``name``.
-        architecture: BERT's settings and ``lower_case``. Checkpoints hold them, and with them
+        architecture: BERT's and the ``Tokeniser``'s settings. Checkpoints hold them, and with them
             building reads nothing from ``name``.
     """
 
@@ -88,6 +98,7 @@ class TextEncoder(nn.Module):
         self.name, self.pretrained = name, pretrained
         self.architecture, tokens = (dict(architecture), []) if architecture else read_bert(name)
         settings = {k: v for k, v in self.architecture.items() if k in _BERT_SETTINGS}
+        self.spelling = {k: v for k, v in self.architecture.items() if k in _SPELLING_SETTINGS}
         config = BertConfig(**settings, attn_implementation="sdpa")
         self.bert: Any = BertModel(config, add_pooling_layer=False)
         self.bert.weight_decay = False  # MuonAdamW then gives it to AdamW, which suits it better.
@@ -112,7 +123,7 @@ class TextEncoder(nn.Module):
 
     @cached_property
     def tokeniser(self) -> Tokeniser:
-        return Tokeniser(self.vocabulary_list(), self.architecture.get("lower_case", True))
+        return Tokeniser(self.vocabulary_list(), **self.spelling)
 
     def forward(self, tokens: Tokens, task_vector: Tensor | None, every_token: bool) -> Memory:
         """The memory of all tokens, or of ``[CLS]`` alone."""

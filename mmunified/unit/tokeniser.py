@@ -28,7 +28,13 @@ def kept_lengths(first: int, second: int, room: int) -> tuple[int, int]:
 class Tokeniser:
     """WordPiece. A "[SEP]" that someone types is text like any other."""
 
-    def __init__(self, vocabulary: Sequence[str], lower_case: bool) -> None:
+    def __init__(
+        self,
+        vocabulary: Sequence[str],
+        lower_case: bool = True,
+        strip_accents: bool | None = None,
+        split_chinese: bool = True,
+    ) -> None:
         import tokenizers
 
         ids = {token: index for index, token in enumerate(vocabulary)}
@@ -39,7 +45,9 @@ class Tokeniser:
             )
         self._start, self._separator = ids["[CLS]"], ids["[SEP]"]
         self._pieces = tokenizers.Tokenizer(tokenizers.models.WordPiece(ids, unk_token="[UNK]"))
-        self._pieces.normalizer = tokenizers.normalizers.BertNormalizer(lowercase=lower_case)
+        self._pieces.normalizer = tokenizers.normalizers.BertNormalizer(
+            handle_chinese_chars=split_chinese, strip_accents=strip_accents, lowercase=lower_case
+        )
         self._pieces.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
 
     def __call__(self, samples: Sequence[Sequence[str]], max_tokens: int) -> Tokens:

@@ -7,9 +7,10 @@ from torch import nn
 
 from mmunified.errors import UserError
 from mmunified.unit import UniT
+from mmunified.unit.text_encoder import TextEncoder
 from mmunified.unit.tokeniser import MAX_CHARACTERS, Tokeniser, kept_lengths
 from models import config, sample
-from unit_parts import VOCABULARY, build_model, question, tiny_config
+from unit_parts import VOCABULARY, build_model, question, tiny_config, write_bert, write_json
 
 
 def size(module):
@@ -143,6 +144,14 @@ def test_tokens_are_those_of_transformers(root):
     typed = [VOCABULARY[n] for n in ours([("[SEP] \ud800",)], 128).ids[0]]
     assert typed == ["[CLS]", "[", "sep", "]", "[SEP]"]
     assert ours([("a " * 50, "red " * 50)], 10).segments.tolist() == [[0] * 6 + [1] * 4]
+
+
+def test_a_berts_own_spelling_and_repeated_lines(tmp_path):
+    folder = write_bert(tmp_path, [*VOCABULARY, "red", "réd", "日本"])
+    options = {"strip_accents": False, "tokenize_chinese_chars": False}
+    write_json(folder / "tokenizer_config.json", options)
+    found = TextEncoder(8, str(folder)).tokeniser([("Réd 日本",)], 9).ids[0, 1:3]
+    assert found.tolist() == [len(VOCABULARY) + 1, len(VOCABULARY) + 2]
 
 
 def test_cutting_drops_from_the_longer_text_one_at_a_time():

@@ -85,7 +85,7 @@ def test_a_task_takes_its_answers_from_the_table(root, tmp_path):
     table.write_text("photo,label\nval2017\\000000000007.jpg,Yes\nval2017/9.jpg,no\nx.jpg,yes")
     task = table_task(table, table, image="photo", images=root / "coco")
     assert task.data[0]["answers"] == ["no", "Yes"] and task.settings["head"] == {"num_answers": 2}
-    with pytest.raises(UserError, match="a.csv:3: .*9.jpg is missing"):
+    with pytest.raises(UserError, match="a.csv:3: Cannot read .*9.jpg"):
         TableDataset(**{key: value for key, value in task.data[0].items() if key != "type"})
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+from mmdet.registry import DATASETS
 from mmengine.hooks import Hook
 from safetensors.torch import load_file
 
@@ -81,7 +82,10 @@ def test_a_checkpoint_answers_with_no_data_and_no_bert(root, tmp_path):
 def test_every_task_is_scored_and_submitted(root, eight, tmp_path):
     cfg = tiny_config(root)
     cfg.test_evaluator.outfile_dir = str(tmp_path / "out")
+    cfg.default_hooks.visualization.update(draw=True, test_out_dir=str(tmp_path / "drawn"))
     found = scores(cfg, eight, tmp_path)
+    drawn = sorted(path.name for path in (tmp_path / "drawn").iterdir())
+    assert drawn == ["000000000007.jpg", "000000000008.jpg", "107.jpg"]
     firsts = [
         found[f"{name}/bbox_mAP" if name in ("coco", "vg") else f"{name}/accuracy"]
         for name in RATIOS
@@ -176,11 +180,21 @@ def test_coco_initialisation(root, tmp_path, shared):
     assert new[f"text_encoder.bert.{bert}"].equal(load_file(root / "bert/model.safetensors")[bert])
 
 
+def test_mmdet_is_given_the_names_of_the_task_that_detects(root):
+    dataset = DATASETS.build(tiny_config(root, sst2=1, coco=1).val_dataloader.dataset)
+    assert dataset.metainfo["classes"] == ("circle", "square", "triangle")
+
+
 def test_mismatches_are_refused(root, eight, tmp_path):
     cfg = tiny_config(root, vqa=1)
     cfg.model.tasks.vqa.head.num_answers = 9
     with pytest.raises(UserError, match="set model.tasks.vqa.head.num_answers=4"):
         train(cfg, tmp_path)
+    for change in ({"task_vectors": False}, {"decoder.layers": 1}, {"shared_decoder": False}):
+        cfg = tiny_config(root, sst2=1)
+        cfg.merge_from_dict({f"model.{key}": value for key, value in change.items()})
+        with pytest.raises(UserError, match="The checkpoint and the model differ"):
+            scores(cfg, eight, tmp_path)
     (tmp_path / "answers.txt").write_text("red\ngreen\npink")
     cfg = tiny_config(root, vqa=1)
     cfg.test_dataloader.dataset.tasks.vqa.answers = str(tmp_path / "answers.txt")
@@ -222,7 +236,7 @@ def test_two_ranks_with_one_given_only_empty_images(root, tmp_path):
     write_json(path, {**content, "images": content["images"][:2], "annotations": boxes})
     cfg = tiny_config(root, 12, vg=1, vqa=1, sst2=1)
     use_tasks(cfg, 12, sparse=detection_task(folder, ratio=3, batch_size=1))
-    cfg.train_cfg.val_interval = 12
+    cfg.train_cfg.val_interval, cfg.randomness.diff_rank_seed = 12, True
     (tmp_path / "config.py").write_text(config_text(cfg))
     mim_on_two_ranks("train", tmp_path / "config.py", "--work-dir", tmp_path / "run")
     history = read_checkpoint(tmp_path / "run/last.pth")["message_hub"]["runtime_info"]["history"]

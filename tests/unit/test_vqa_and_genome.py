@@ -55,13 +55,14 @@ def test_scores_leave_each_person_out_in_turn(count):
     answers = ["cat"] * count + ["dog"] * (10 - count)
     expected = fmean(min(1, nine.count("cat") / 3) for nine in itertools.combinations(answers, 9))
     assert official_accuracy("cat", answers) == pytest.approx(expected)
-    assert soft_scores(answers).get("cat", 0) == pytest.approx(expected)
+    assert soft_scores(answers, ["cat"]).get("cat", 0) == pytest.approx(expected)
 
 
 def test_unanimous_answers_are_compared_as_they_are():
     assert official_accuracy("two", ["2"] * 10) == 0
     assert official_accuracy("two", ["2"] * 9 + ["3"]) == 1
-    assert soft_scores(["Man's, hat?"]) == {"man 's hat": 1}
+    assert soft_scores(["Man's, hat?"], ["man 's hat"]) == {"man 's hat": 1}
+    assert soft_scores(["T-shirt"], make_vocabulary(["T-shirt"], 1)) == {"t shirt": 1}
     assert make_vocabulary(["Two", "2", "the", "a", "cat", "b", "b"], 2) == ["<unk>", "2", "b"]
 
 
@@ -132,7 +133,7 @@ def test_real_visual_genome(shared, tmp_path):
         1,
     )
     dataset = VisualGenomeDataset(
-        str(tmp_path / "instances_val_split_by_coco_2017.json"),
+        str(tmp_path / "instances_val.json"),
         folder,
         folder / "1600-400-20/attributes_vocab.txt",
         pipeline=[*LOADING, PACKING],
@@ -195,8 +196,10 @@ def test_damaged_files_are_read_or_refused(root, tmp_path):
     root, rng, successes = shutil.copytree(root, tmp_path / "data"), random.Random(0), 0
     folder, tasks = root / "visual_genome", published_tasks(root)
 
+    coco = root / "coco/annotations/instances_val2017.json"
+
     def convert():
-        convert_visual_genome(folder, folder / "1600-400-20", tmp_path)
+        convert_visual_genome(folder, folder / "1600-400-20", tmp_path, coco)
 
     def loader(task):
         return lambda: DATASETS.build({**tasks[task].data[1], "serialize_data": False})

@@ -10,6 +10,7 @@ import numpy as np
 from mmdet.registry import DATASETS
 
 from mmunified.errors import UserError
+from mmunified.unit.data.answers import AnswerDataset
 
 
 @DATASETS.register_module()
@@ -32,9 +33,10 @@ class MultiTaskDataset:
 
     @property
     def metainfo(self) -> dict:
-        """The first task's, which mmdet's tools read, and each task's under ``tasks``."""
+        """Each task's under ``tasks`` and, for mmdet's tools, the first detection task's."""
         metas = {name: dataset.metainfo for name, dataset in self.tasks.items()}
-        return {**next(iter(metas.values())), "tasks": metas}
+        first = min(metas, key=lambda name: isinstance(self.tasks[name], AnswerDataset))
+        return {**metas[first], "tasks": metas}
 
     @property
     def fingerprints(self) -> list[int]:

@@ -30,6 +30,8 @@ class TaskBatchSampler:
     ) -> None:
         self.sampler, self.batch_size = sampler, batch_size
         self.spans = sampler.dataset.spans()
+        for name in batch_sizes or {}:
+            check_choice("batch_sizes", name, list(self.spans))
         self.sizes = {name: (batch_sizes or {}).get(name, batch_size) for name in self.spans}
         self._batches: list[list[int]] | None = None
 

@@ -3,12 +3,14 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
+from mmunified.data.images import inspect_image
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.unit.data.answers import AnswerDataset
 from mmunified.unit.data.files import Row, images_by_stem, read_table
@@ -53,7 +55,7 @@ class TableDataset(AnswerDataset):
 
     Args:
         text: The columns of the texts: none, one or two.
-        label: The column of the answer. A file to test on may lack it.
+        label: The column of the answer. A file to test on may lack it, or leave it blank.
         answers: The labels in the order of the outputs, or a mapping from them to their names.
         image: The column of the image's file name, if there is one.
         images: The folder that those are relative to; by default the table's.
@@ -89,6 +91,7 @@ class TableDataset(AnswerDataset):
 
     def load_data_list(self) -> list[dict]:
         samples: list[dict] = []
+        inspect = cache(lambda path: inspect_image(Path(path)))
         for line, row in self.rows():
             place = f"{self.ann_file}:{line}"
             sample: dict[str, Any] = {
@@ -97,9 +100,11 @@ class TableDataset(AnswerDataset):
             }
             if self.image:
                 sample["img_path"] = str(self.image_path(_field(row, self.image, place)))
-                if not Path(sample["img_path"]).is_file():
-                    raise UserError(f"{place}: {sample['img_path']} is missing. Check `images`")
-            if not self.test_mode or self.label.lower() in row:
+                try:
+                    inspect(sample["img_path"])
+                except UserError as error:
+                    raise UserError(f"{place}: {error} Correct the row, or `images`") from error
+            if not self.test_mode or row.get(self.label.lower()):
                 label = _field(row, self.label, place)
                 if _key(label) not in self.labels:
                     known = listing(self._metainfo["spellings"])
@@ -141,7 +146,9 @@ class GlueDataset(TableDataset):
     def rows(self) -> Iterator[tuple[int, Row]]:
         skipped: list[int] = []
         for line, row in read_table(Path(self.ann_file), skipped):
-            if all(row.get(column) != "" for column in (*self.text, self.label)):
+            if self.label not in row:  # A submission must answer every row.
+                yield line, {column: value or "." for column, value in row.items()}
+            elif all(row.get(column) != "" for column in (*self.text, self.label)):
                 yield line, row
             else:
                 skipped.append(line)

@@ -57,15 +57,15 @@ def convert_visual_genome(
     """Writes the files that UniT's configs read, and returns counts of what was kept and not.
 
     Args:
-        root: Holds ``attributes.json``, the images and, if present, ``image_data.json`` and
-            ``question_answers.json``.
+        root: Holds ``attributes.json`` and the images. ``coco_val`` and ``snli_ve`` also need
+            ``image_data.json``, and with the first ``question_answers.json`` is converted too.
         vocabulary: The folder of the two lists of names.
         coco_val: COCO's validation file. Its images are ours too; without it, every 20th is.
         snli_ve: Files whose Flickr images are not to be trained on.
     """
     names, paths, counts = Vocabulary(vocabulary), images_by_stem(root), Counter[str]()
     listed = root / "image_data.json"
-    facts = _image_facts(listed) if coco_val or snli_ve or listed.exists() else {}
+    facts = _image_facts(listed) if coco_val or snli_ve else {}
     held_out, flickr = coco_image_ids(coco_val) if coco_val else None, _flickr_ids(snli_ve)
     splits: dict[str, dict[str, list]] = {
         split: {"images": [], "annotations": [], "categories": names.categories}
@@ -80,11 +80,12 @@ def convert_visual_genome(
                 split = "val"
             if str(number) not in paths:
                 counts["images without a file"] += 1
+            elif not (size := _size(paths[str(number)])):
+                counts["damaged images"] += 1
             elif split == "train" and known.get("flickr") in flickr:
                 counts["images that SNLI-VE tests on"] += 1
             else:
                 path = paths[str(number)]
-                size = known.get("size") or inspect_image(path)[:2]
                 image = {"id": number, "file_name": path.name, "width": size[0], "height": size[1]}
                 splits[split]["images"].append(image)
                 counts[f"{split} images"] += 1
@@ -94,8 +95,10 @@ def convert_visual_genome(
                     if box:
                         box |= {"id": counts["boxes"], "image_id": number}
                         splits[split]["annotations"].append(box)
-    files: dict[str, dict] = {f"instances_{s}_split_by_coco_2017": splits[s] for s in splits}
-    if (root / "question_answers.json").exists():
+    # Only a split that is safe beside COCO gets the names that the published configs read.
+    suffix = "_split_by_coco_2017" if coco_val else ""
+    files: dict[str, dict] = {f"instances_{name}{suffix}": splits[name] for name in splits}
+    if coco_val and (root / "question_answers.json").exists():
         usable = {
             number: known["coco"]
             for number, known in facts.items()
@@ -113,11 +116,17 @@ def convert_visual_genome(
     return dict(counts)
 
 
+def _size(path: Path) -> tuple[int, int] | None:
+    try:
+        return inspect_image(path)[:2]
+    except UserError:
+        return None
+
+
 def _image_facts(path: Path) -> dict[int, dict]:
     with reading_json(path, "Visual Genome's image_data.json") as content:
         return {
             int(one.get("image_id", one.get("id"))): {
-                "size": (int(one["width"]), int(one["height"])),
                 "coco": int(one.get("coco_id") or 0),
                 "flickr": str(one.get("flickr_id")),
             }

@@ -104,6 +104,5 @@ class VQADataset(AnswerDataset):
             sample.set_metainfo({"gt_answers": truth})
             return
         sample.gt_scores = torch.zeros(len(self._metainfo["classes"]))
-        for answer, score in soft_scores(truth["answers"]).items():
-            if answer in self._labels:
-                sample.gt_scores[self._labels[answer]] = score
+        for answer, score in soft_scores(truth["answers"], self._labels).items():
+            sample.gt_scores[self._labels[answer]] = score

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import cycle, islice
 
 UNKNOWN = "<unk>"
@@ -61,10 +61,16 @@ def official_accuracy(prediction: str, answers: Sequence[str]) -> float:
     return _score(texts[1:].count(texts[0]))
 
 
-def soft_scores(answers: Sequence[str]) -> dict[str, float]:
-    """The training target of each answer, spelt as the vocabulary is searched for it."""
-    forms = (re.sub("[,?]", "", one.lower()).replace("'s", " 's").strip() for one in _ten(answers))
-    return {form: _score(count) for form, count in Counter(forms).items() if form != UNKNOWN}
+def soft_scores(answers: Sequence[str], vocabulary: Container[str]) -> dict[str, float]:
+    """The training target of each answer that the vocabulary has."""
+
+    def spelt(answer: str) -> str:
+        """As UniT's authors spell it or, failing that, as ``make_vocabulary`` does."""
+        form = re.sub("[,?]", "", answer.lower()).replace("'s", " 's").strip()
+        return form if form in vocabulary else official_form(answer)
+
+    counts = Counter(map(spelt, _ten(answers)))
+    return {form: _score(n) for form, n in counts.items() if form in vocabulary and form != UNKNOWN}
 
 
 def with_unknown(answers: Sequence[str]) -> list[str]:
