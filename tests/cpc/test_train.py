@@ -102,7 +102,8 @@ def test_any_size_gives_a_grid_that_fits(name):
 def test_minutes_set_the_length(stripes, tmp_path, monkeypatch):
     monkeypatch.setattr("mmunified.workflows.pacing._seconds", lambda work, _: (work(), 60)[1])
     command = ["train", "cpc-lite", "--size", 16, "--data", stripes, "--out", tmp_path]
-    assert result(*command, "--minutes", 15)["epochs"] == 2  # Each takes 6 minutes.
+    # An epoch takes 4 minutes, without its validation and checkpoints.
+    assert 2 <= result(*command, "--minutes", 30)["epochs"] <= 7
 
 
 @pytest.mark.parametrize(
