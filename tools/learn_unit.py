@@ -23,19 +23,20 @@ from mmunified.workflows.settings import limit_workers, merge_options
 from mmunified.workflows.zoo import load_config
 
 TEXT_TASKS = ("sst2", "qnli", "qqp", "mnli")
-BCCD_EPOCHS, TEXT_EPOCHS, TEXT_BATCH = 15, 3, 32
+PASSES = dict(bccd=15, sst2=3, qnli=3, qqp=3, mnli=3)
+IMAGE_BATCH, TEXT_BATCH = 4, 32
 PLAIN_RATES = (1e-4, 3e-4)
 Scores = dict[str, float]
 
 
-def setups(bccd: Path, glue: Path) -> dict[str, TaskSetup]:
+def setups(bccd: Path, glue: Path, passes: dict[str, int]) -> dict[str, TaskSetup]:
     """The tasks, each with its number of steps as its ratio."""
     tasks = {"bccd": detection_task(bccd), **published_tasks(**dict.fromkeys(TEXT_TASKS, 1))}
     for name, task in tasks.items():
-        epochs, batch = (TEXT_EPOCHS, TEXT_BATCH) if name in TEXT_TASKS else (BCCD_EPOCHS, 4)
+        batch = TEXT_BATCH if name in TEXT_TASKS else IMAGE_BATCH
         for dataset in task.data if name in TEXT_TASKS else ():
             dataset.update(root=str(glue), split=dataset["split"].replace("mismatched", "matched"))
-        task.ratio = epochs * math.ceil(len(DATASETS.build(task.data[0])) / batch)
+        task.ratio = passes[name] * math.ceil(len(DATASETS.build(task.data[0])) / batch)
     return tasks
 
 
@@ -75,7 +76,7 @@ def train_plain(task: TaskSetup, rate: float, seed: int) -> float:
 
     optimiser = torch.optim.AdamW(model.parameters(), rate, weight_decay=0, fused=True)
     schedule = transformers.get_linear_schedule_with_warmup(optimiser, 0, task.ratio)
-    for _ in range(TEXT_EPOCHS):
+    for _ in range(task.ratio // math.ceil(len(train) / TEXT_BATCH)):
         for tokens, labels in batches(train, torch.randperm(len(train))):
             model(**tokens, labels=labels).loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
@@ -105,10 +106,11 @@ def main() -> None:
     kinds, names = ["joint", "alone", "plain"], ["bccd", *TEXT_TASKS]
     parser.add_argument("--runs", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--tasks", nargs="+", choices=names, default=names)
+    parser.add_argument("--passes", nargs="+", action=DictAction, default={}, help="as in qnli=6")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--cfg-options", nargs="+", action=DictAction)
     arguments = parser.parse_args()
-    every = setups(arguments.bccd, arguments.glue)
+    every = setups(arguments.bccd, arguments.glue, PASSES | arguments.passes)
     tasks = {name: every[name] for name in arguments.tasks}
     print(f"| Run | {' | '.join(tasks)} | CPU seconds |\n{'|---' * (len(tasks) + 2)}|")
     for kind in arguments.runs:

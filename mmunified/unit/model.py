@@ -67,7 +67,8 @@ class UniT(BaseDetector, MixedPrecisionModel):
         if shared_decoder:
             self.decoder = decoders[0]
             xavier(self.decoder)
-        for index, task in enumerate(self.tasks.values()):
+        for index, name in enumerate(self.tasks):
+            task: Any = self.tasks[name]
             task.decoder = None if shared_decoder else decoders[index]
             if task_vectors:
                 task.add_vectors(image_width, text_width)

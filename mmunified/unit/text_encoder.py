@@ -96,12 +96,14 @@ class TextEncoder(nn.Module):
 
         super().__init__()
         self.name, self.pretrained = name, pretrained
-        self.architecture, tokens = (dict(architecture), []) if architecture else read_bert(name)
+        found, tokens = (architecture, []) if architecture else read_bert(name)
+        self.architecture: dict[str, Any] = dict(found)
         settings = {k: v for k, v in self.architecture.items() if k in _BERT_SETTINGS}
         self.spelling = {k: v for k, v in self.architecture.items() if k in _SPELLING_SETTINGS}
-        config = BertConfig(**settings, attn_implementation="sdpa")
-        self.bert: Any = BertModel(config, add_pooling_layer=False)
-        self.bert.weight_decay = False  # MuonAdamW then gives it to AdamW, which suits it better.
+        config = BertConfig(**settings | {"attn_implementation": "sdpa"})
+        bert: Any = BertModel(config, add_pooling_layer=False)
+        bert.weight_decay = False  # MuonAdamW then gives it to AdamW, which suits it better.
+        self.bert: Any = bert
         self.width, self.max_tokens = config.hidden_size, config.max_position_embeddings
         self.token_bridge = nn.Linear(self.width, out_width)
         self.position_bridge = nn.Linear(self.width, out_width)

@@ -31,6 +31,7 @@ FORMS = {
     "a.csv": as_csv(ROWS),
     "semicolons.CSV": as_csv(ROWS, delimiter=";", quoting=csv.QUOTE_ALL),
     "a.tsv": "\n".join(map("\t".join, [(" Review", '"stars"'), *ROWS])),
+    "quoted.tsv": as_csv(ROWS, delimiter="\t", quoting=csv.QUOTE_ALL),
     "a.jsonl": "\n".join(json.dumps({"stars": float(n), "review": text}) for text, n in ROWS),
 }
 

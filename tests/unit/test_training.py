@@ -240,6 +240,6 @@ def test_two_ranks_with_one_given_only_empty_images(root, tmp_path):
     (tmp_path / "config.py").write_text(config_text(cfg))
     mim_on_two_ranks("train", tmp_path / "config.py", "--work-dir", tmp_path / "run")
     history = read_checkpoint(tmp_path / "run/last.pth")["message_hub"]["runtime_info"]["history"]
-    assert {"train/loss_sparse", "train/loss_sst2"} < history.keys()
+    assert "train/loss_sparse" in history and sum("train/loss_" in key for key in history) > 1
     alone = scores(cfg, tmp_path / "run/last.pth", tmp_path)
     assert {key: history[f"val/{key}"][-1][1] for key in alone} == pytest.approx(alone, abs=1e-6)

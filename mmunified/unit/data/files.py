@@ -57,7 +57,7 @@ def images_by_stem(folders: Paths) -> dict[str, Path]:
 def read_table(path: Path, skipped: list[int] | None = None) -> Iterator[tuple[int, Row]]:
     """The numbered rows of a CSV, TSV or JSONL file, with column names in lower case.
 
-    As in GLUE, a quote in a TSV file is an ordinary character.
+    As in GLUE, a quote in a TSV file is an ordinary character, unless the header starts with one.
 
     Args:
         skipped: Collects the lines that lack fields. Without it, they are refused.
@@ -91,10 +91,10 @@ def _column(name: str) -> str:
 
 
 def _records(path: Path, lines: io.StringIO) -> Iterator[tuple[int, list[str]]]:
-    if path.suffix.lower() == ".tsv":
+    header = lines.getvalue().lstrip().partition("\n")[0]
+    if path.suffix.lower() == ".tsv" and not header.startswith('"'):
         yield from enumerate((line.rstrip("\n").split("\t") for line in lines), start=1)
         return
-    header = lines.getvalue().lstrip().partition("\n")[0]
     delimiter = max(",;\t", key=header.count)  # Much of the world's Excel writes semicolons.
     reader, start = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True), 1
     try:

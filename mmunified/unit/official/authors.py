@@ -125,7 +125,7 @@ def _read(path: Path) -> dict:
             with tarfile.open(path, "r|gz") as archive, copy.open("wb") as target:
                 files = (one for one in archive if one.isfile() and "/._" not in f"/{one.name}")
                 member = next(one for one in files if one.name.endswith((".pth", ".ckpt", ".pt")))
-                shutil.copyfileobj(archive.extractfile(member), target)  # type: ignore[misc]
+                shutil.copyfileobj(archive.extractfile(member), target)  # type: ignore[misc, arg-type]
         except (tarfile.TarError, zlib.error, OSError, EOFError, StopIteration) as error:
             raise UserError(
                 f"{path} is damaged or holds no checkpoint: download it again"
