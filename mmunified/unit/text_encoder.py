@@ -100,7 +100,8 @@ class TextEncoder(nn.Module):
         self.architecture: dict[str, Any] = dict(found)
         settings = {k: v for k, v in self.architecture.items() if k in _BERT_SETTINGS}
         self.spelling = {k: v for k, v in self.architecture.items() if k in _SPELLING_SETTINGS}
-        config = BertConfig(**settings | {"attn_implementation": "sdpa"})
+        settings["attn_implementation"] = "sdpa"
+        config = BertConfig(**settings)
         bert: Any = BertModel(config, add_pooling_layer=False)
         bert.weight_decay = False  # MuonAdamW then gives it to AdamW, which suits it better.
         self.bert: Any = bert
