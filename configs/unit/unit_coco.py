@@ -1,5 +1,5 @@
 # Detection alone, as published: 150,000 steps of 64 images, which are 81 epochs of COCO.
-_base_ = "../_base_/runtime.py"
+_base_ = ["../_base_/runtime.py", "../_base_/coco.py"]
 
 model = dict(
     type="UniT",
@@ -70,33 +70,11 @@ test_pipeline = [
 ]
 del loading, any_size, cropping
 
-train_dataloader = dict(
-    batch_size=2,
-    num_workers=4,
-    persistent_workers=True,
-    sampler=dict(type="DefaultSampler", shuffle=True),
-    dataset=dict(type="FolderDataset", source="data/coco", split="train", pipeline=train_pipeline),
-)
-val_dataloader = dict(
-    batch_size=2,
-    num_workers=4,
-    persistent_workers=True,
-    sampler=dict(type="DefaultSampler", shuffle=False),
-    dataset=dict(
-        type="FolderDataset",
-        source="data/coco",
-        split="val",
-        test_mode=True,
-        pipeline=test_pipeline,
-    ),
-)
+train_dataloader = dict(num_workers=4, dataset=dict(pipeline=train_pipeline))
+val_dataloader = dict(batch_size=2, num_workers=4, dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader
-val_evaluator = dict(type="FastCocoMetric")
-test_evaluator = val_evaluator
 
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=81, val_interval=5)
-val_cfg = dict(type="ValLoop")
-test_cfg = dict(type="TestLoop")
 optim_wrapper = dict(
     type="MixedPrecisionOptimWrapper",
     optimizer=dict(type="AdamW", lr=5e-5, weight_decay=1e-4),

@@ -162,11 +162,12 @@ def class_table(per_class: dict[str, dict]) -> str:
 
 
 def headline_name(key: str) -> str | None:
-    """How a result is called in summaries, or None for a loss or a finer COCO figure."""
+    """How a result is called in summaries, or None for a loss or a finer figure."""
     if key.startswith("coco/"):
         names = {"mAP": "AP", "mAP_50": "AP50", "mAP_75": "AP75", "coco/segm_mAP": "mask AP"}
         return names.get(key.removeprefix("coco/bbox_"))
-    return key if "/" in key else None
+    is_finer = key.endswith(("_s", "_m", "_l", "_75")) and "mAP" in key or "/accuracy_" in key
+    return key if "/" in key and not is_finer else None
 
 
 def headline(metrics: dict[str, float]) -> str:

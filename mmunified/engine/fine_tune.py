@@ -17,7 +17,7 @@ def is_encoder(meta: dict) -> bool:
     return meta.get("dataset_meta", {}).get("classes") in ((), [])
 
 
-def _in_old_spelling(classes: Sequence[str], old_classes: Sequence[str]) -> list[str]:
+def in_old_spelling(classes: Sequence[str], old_classes: Sequence[str]) -> list[str]:
     spellings = {name.casefold(): name for name in old_classes} | {n: n for n in old_classes}
     return [spellings.get(name, spellings.get(name.casefold(), name)) for name in classes]
 
@@ -97,7 +97,7 @@ class FineTuneHook(Hook):
             return
 
         old_classes = list(meta.get("dataset_meta", {}).get("classes", classes))
-        classes = _in_old_spelling(classes, old_classes)
+        classes = in_old_spelling(classes, old_classes)
         changed, new_classes = classes != old_classes, [c for c in classes if c not in old_classes]
         change = f"The checkpoint has classes {listing(old_classes)}, the data {listing(classes)}"
         if resuming:

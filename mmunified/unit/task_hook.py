@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmunified.engine import FineTuneHook
 from mmunified.engine.class_layout import class_tensors
-from mmunified.engine.fine_tune import _in_old_spelling
+from mmunified.engine.fine_tune import in_old_spelling
 from mmunified.errors import UserError, listing
 from mmunified.host.runner import bare_model, is_resuming, is_training
 from mmunified.host.safe_config import config_text
@@ -67,7 +67,7 @@ class UniTTaskHook(FineTuneHook):
             state.update({key: own[key] for key in own if key.startswith("backbone.")})
         for name, meta in metas.items():
             old = list(old_metas.get(sources.get(name), {}).get("classes", meta["classes"]))
-            new = _in_old_spelling(meta["classes"], old)
+            new = in_old_spelling(meta["classes"], old)
             if new != old and not starting and (training or not set(new) <= set(old)):
                 raise UserError(
                     f"The checkpoint's {name} has classes {listing(old)}, the data {listing(new)}: "
