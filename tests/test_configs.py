@@ -50,7 +50,8 @@ def test_config_trains_and_predicts(name, shapes, monkeypatch):
     watched = list(model.parameters())[-8:]
     before = [parameter.clone() for parameter in watched]
     wrapper = build_optim_wrapper(model, cfg.optim_wrapper)
-    assert model.train_step(pseudo_collate([train[0], train[1]]), wrapper)["loss"].isfinite()
+    batch = pseudo_collate([train[index] for index in range(3)])
+    assert model.train_step(batch, wrapper)["loss"].isfinite()
     assert not all(map(torch.equal, watched, before))
     with torch.no_grad():
         boxes = model.eval().test_step(pseudo_collate([test[0]]))[0].pred_instances.bboxes

@@ -12,7 +12,6 @@ from mmengine.structures import InstanceData
 import mmunified
 from commands import mmunified as command
 from commands import result
-from mmunified.deploy import Predictor
 from mmunified.workflows import predict as workflow
 from mmunified.workflows.prediction import video
 
@@ -103,13 +102,13 @@ def each_batch(trained, monkeypatch):
     found = InstanceData(bboxes=torch.ones(1, 4), scores=torch.ones(1), labels=torch.tensor([0]))
     sample = DetDataSample(pred_instances=found)
 
-    def run(self, batch):
+    def run(model, batch):
         for call in calls:
             call()
         return [sample] * len(batch)
 
     monkeypatch.setattr(workflow, "load", lambda *_, **__: predictor)
-    monkeypatch.setattr(Predictor, "_run", run)
+    monkeypatch.setattr("mmunified.deploy.predictor.run", run)
     return calls
 
 

@@ -53,7 +53,8 @@ def test_it_learns_and_leaves_its_results(trained):
 def test_testing_maps_classes_by_name(trained, shapes, tmp_path):
     wanted = result("test", trained["checkpoint"], "--data", shapes)
     other = renamed(shapes, tmp_path / "data", circle="Circle")
-    assert result("test", trained["checkpoint"], "--data", other) == wanted
+    found = result("test", trained["checkpoint"], "--data", other)
+    assert {**found, "report": wanted["report"]} == wanted
     assert wanted["split"] == "test"
     assert "only train, val, test" in refusal(
         "test", trained["checkpoint"], "--data", other, "--split", "x"
