@@ -11,6 +11,7 @@ from mmengine.dataset import pseudo_collate
 from mmengine.model import revert_sync_batchnorm
 from mmengine.optim import build_optim_wrapper
 from mmengine.registry import init_default_scope
+from mmengine.runner import set_random_seed
 
 from mmunified.host.configs import config_root
 from mmunified.host.safe_config import config_text, parse_config
@@ -44,7 +45,8 @@ def test_config_trains_and_predicts(name, shapes, monkeypatch):
         part.update({"score_thr": 0} if "score_thr" in part else {})
         part.update({"max_per_img": 20} if "nms_pre" in part else {})
     cfg = parse_config(config_text(cfg))  # as a checkpoint holds it
-    torch.manual_seed(0)
+    cfg.optim_wrapper.optimizer.lr /= 100  # as in a warm-up: random weights would diverge
+    set_random_seed(0)
     model = revert_sync_batchnorm(MODELS.build(cfg.model))
     train, test = (DATASETS.build(c.dataset) for c in (cfg.train_dataloader, cfg.test_dataloader))
     watched = list(model.parameters())[-8:]
