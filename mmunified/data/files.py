@@ -85,12 +85,16 @@ def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
 
 
-def read_lines(path: Path) -> list[tuple[int, str]]:
-    """The numbered lines that say something, without surrounding spaces and quotes."""
+def read_utf8(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
     try:
-        text = read_bytes(path).decode("utf-8-sig")
+        return read_bytes(path, limit).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
+
+
+def read_lines(path: Path) -> list[tuple[int, str]]:
+    """The numbered lines that say something, without surrounding spaces and quotes."""
+    text = read_utf8(path)
     lines = (line.strip().strip("\"'\ufeff\x1a").strip() for line in text.splitlines())
     return [(number, line) for number, line in enumerate(lines, start=1) if line]
 

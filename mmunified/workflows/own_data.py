@@ -1,6 +1,5 @@
 """Points any detection config at a user's data."""
 
-import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,8 +14,9 @@ from mmunified.workflows.settings import (
     as_list,
     components,
     count_epochs,
+    innermost_holder,
     limit_workers,
-    set_epochs,
+    set_default_length,
 )
 
 DATA_VARIABLE = "MMUNIFIED_DATA"
@@ -62,9 +62,8 @@ def use_data(
         default = cfg.pop("default_length", None)
         if default and "max_iters" in cfg.train_cfg:
             count_epochs(cfg, default.epochs)
-        if "train" in data.splits and default and default.epochs == cfg.train_cfg.get("max_epochs"):
-            steps = steps_per_epoch(cfg, data)
-            set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
+        if "train" in data.splits:
+            set_default_length(cfg, default, len(data.split("train")))
     return data
 
 
@@ -87,16 +86,10 @@ def use_proposals(cfg: Config, path: str | Path) -> None:
         kinds["FolderDataset"]["proposal_file"] = os.path.abspath(path)
 
 
-def steps_per_epoch(cfg: Config, data: LabelledData) -> int:
-    return math.ceil(len(data.split("train")) / cfg.train_dataloader.batch_size)
-
-
 def _replace_dataset(
     loader: dict, data: LabelledData, split: str, split_seed: int, test_mode: bool
 ) -> None:
-    holder = loader
-    while "dataset" in holder["dataset"]:  # Wrappers stay.
-        holder = holder["dataset"]
+    holder = innermost_holder(loader)
     pipeline: list = next(
         (part["pipeline"] for part in components(holder["dataset"]) if "pipeline" in part), []
     )

@@ -19,7 +19,13 @@ from mmunified.host.runner import quiet_runner
 from mmunified.host.safe_config import parse_config
 from mmunified.workflows.drawing import write_image
 from mmunified.workflows.own_data import DATA_VARIABLE
-from mmunified.workflows.settings import LOADERS, components, limit_workers, set_epochs
+from mmunified.workflows.settings import (
+    LOADERS,
+    components,
+    innermost_holder,
+    limit_workers,
+    set_default_length,
+)
 
 _QUERIES, _NEIGHBOURS, _CANDIDATES, _THUMBNAIL = 8, 7, 256, 128
 
@@ -31,16 +37,11 @@ def use_images(cfg: Config, source: str | Path | None = None) -> ImageFolder:
         raise UserError(f"Set {DATA_VARIABLE} to the folder of your images")
     folder = read_images(source)
     for loader, split in zip(LOADERS, ("train", "val", "val"), strict=True):
-        holder = cfg[loader]
-        while "dataset" in holder["dataset"]:  # Wrappers stay.
-            holder = holder["dataset"]
+        holder = innermost_holder(cfg[loader])
         pipeline = holder["dataset"].get("pipeline", [])
         holder["dataset"] = _dataset(folder, split, pipeline)
     limit_workers(cfg)
-    default = cfg.pop("default_length", None)
-    if default and default.epochs == cfg.train_cfg.get("max_epochs"):
-        steps = math.ceil(len(folder.split("train")) / cfg.train_dataloader.batch_size)
-        set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
+    set_default_length(cfg, cfg.pop("default_length", None), len(folder.split("train")))
     return folder
 
 

@@ -1,6 +1,5 @@
 """The config of a `mmunified train` run, and its file `config.py`."""
 
-import math
 import os
 import sys
 from pathlib import Path
@@ -80,7 +79,7 @@ def _start_from(cfg: Config, weights: Path) -> None:
 
 
 def set_epochs(cfg: Config, epochs: int, data: Data) -> None:
-    steps = math.ceil(len(data.split("train")) / cfg.train_dataloader.batch_size)
+    steps = settings.steps_per_epoch(cfg, len(data.split("train")))
     settings.set_epochs(cfg, epochs, steps)
 
 

@@ -70,6 +70,24 @@ def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:
                     yield step, key
 
 
+def steps_per_epoch(cfg: Config, images: int) -> int:
+    return math.ceil(images / cfg.train_dataloader.batch_size)
+
+
+def set_default_length(cfg: Config, default: Any, images: int) -> None:
+    """Applies a config's ``default_length``, unless its ``max_epochs`` was changed."""
+    if default and default.epochs == cfg.train_cfg.get("max_epochs"):
+        steps = steps_per_epoch(cfg, images)
+        set_epochs(cfg, max(default.epochs, math.ceil(default.min_steps / steps)), steps)
+
+
+def innermost_holder(loader: dict) -> dict:
+    """The loader or wrapper whose ``dataset`` wraps no other."""
+    while "dataset" in loader["dataset"]:
+        loader = loader["dataset"]
+    return loader
+
+
 def count_epochs(cfg: Config, epochs: int) -> None:
     """Turns a run that counts steps, with drops of the rate, into one of ``epochs``."""
     for scheduler in as_list(cfg.get("param_scheduler")):

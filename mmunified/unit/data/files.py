@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from mmunified.data.files import MAX_JSON_BYTES, read_bytes
+from mmunified.data.files import MAX_JSON_BYTES, read_utf8
 from mmunified.data.images import find_images
 from mmunified.errors import UserError, listing
 
@@ -21,10 +21,7 @@ def as_paths(paths: Paths) -> list[Path]:
 
 
 def read_text(path: Path) -> str:
-    try:
-        return read_bytes(path, MAX_JSON_BYTES).decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise UserError(f"{path} is not UTF-8 text. Save it with the UTF-8 encoding.") from error
+    return read_utf8(path, MAX_JSON_BYTES)
 
 
 def read_names(path: str | Path) -> list[str]:
