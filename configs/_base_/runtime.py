@@ -8,6 +8,7 @@ default_hooks = dict(
     fine_tune=dict(type="FineTuneHook"),
     sanity=dict(type="SanityHook"),
     curves=dict(type="CurvesHook"),
+    fast_test=dict(type="FastTestHook"),
     visualization=dict(type="DetVisualizationHook"),
 )
 

@@ -6,6 +6,7 @@ model = dict(
     bbox_head=dict(loss=dict(box=5.0, obj=1.0, cls=1.0, average="positives")),
     train_cfg=dict(assigner=dict(type="YOLORSimOTAAssigner")),
     test_cfg=dict(pad_to=32),
+    test_dtype="float32",  # So small a network gains little from bfloat16.
 )
 
 test_pipeline = _base_.test_pipeline

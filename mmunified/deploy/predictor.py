@@ -14,9 +14,8 @@ from mmengine.device import get_device
 from mmengine.structures import BaseDataElement
 
 from mmunified.deploy.export.model import ExportedModel, read_model
-from mmunified.deploy.fold import fold
+from mmunified.deploy.fast import fastest
 from mmunified.deploy.inputs import ImageLike, as_bgr, in_batches
-from mmunified.deploy.narrow import narrow_when_used
 from mmunified.deploy.pipeline import Pipeline
 from mmunified.deploy.results import describe
 from mmunified.deploy.stored import StoredModel
@@ -24,7 +23,6 @@ from mmunified.deploy.tasks import Text, is_one_text, named_task, task_for, task
 from mmunified.deploy.tiles import MIN_TILE, predict_tiled
 from mmunified.errors import UserError
 from mmunified.host.runner import merge_overrides, naming_bad_settings
-from mmunified.unit import UniT
 
 DEFAULT_SCORE = 0.25
 # A photograph shows one scene at any resolution, and a 48-megapixel one is 8,064 pixels wide.
@@ -47,8 +45,8 @@ class Predictor:
         self.task = named_task(self.tasks, task or self.tasks[0].name)
         self._default = task
         self._metas = {one.name: stored.dataset_meta(one.name) for one in self.tasks}
-        self.model = (model if self.is_export else folded(model)).to(device or get_device())
-        narrow_when_used(self.model)
+        model = model.to(device or get_device())
+        self.model = model if self.is_export else fastest(model)
         self.pipeline = Pipeline(stored.cfg)
 
     @property
@@ -184,15 +182,6 @@ def run(model: Any, prepared: Iterable[dict]) -> list[BaseDataElement]:
     """The model's data samples for a pipeline's outputs."""
     batch = list(prepared)
     return model.test_step({key: [one[key] for one in batch] for key in batch[0]})
-
-
-def folded(model: Any) -> Any:
-    """A UniT that detects nothing cannot be tried on a blank image alone, and its backbone can."""
-    if not isinstance(model, UniT) or model.bbox_head is not None:
-        return fold(model)
-    if hasattr(model, "backbone"):
-        fold(model.backbone, torch.zeros(1, 3, 64, 64))
-    return model
 
 
 def load(

@@ -37,17 +37,17 @@ class MixedPrecisionModel(BaseModel):
 
     test_dtype = "auto"
 
-    def _test_precision(self) -> AbstractContextManager:
+    def test_setting(self) -> tuple[torch.device, torch.dtype]:
         check_choice("test_dtype", self.test_dtype, ("auto", "bfloat16", "float32"))
         device, name = next(self.parameters()).device, self.test_dtype
-        return autocast(device, fastest_dtype(device) if name == "auto" else getattr(torch, name))
+        return device, fastest_dtype(device) if name == "auto" else getattr(torch, name)
 
     def val_step(self, data: Any) -> list:
-        with self._test_precision():
+        with autocast(*self.test_setting()):
             return super().val_step(data)
 
     def test_step(self, data: Any) -> list:
-        with self._test_precision():
+        with autocast(*self.test_setting()):
             return super().test_step(data)
 
 

@@ -151,7 +151,10 @@ def _test_config(stored: StoredModel) -> Config:
             "dataset": {"pipeline": get_test_pipeline_cfg(stored.cfg)},
         },
         "test_evaluator": metric_settings(stored),
-        "default_hooks": {"progress": {"type": "ProgressBarHook"}},
+        "default_hooks": {
+            "progress": {"type": "ProgressBarHook"},
+            "fast": {"type": "FastTestHook"},
+        },
     }
     if "tasks" in stored.cfg.model:  # It drops the weights of the other tasks.
         settings["default_hooks"]["fine_tune"] = {"type": "UniTTaskHook"}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mmunified.data.transforms import GREY
 from mmunified.errors import UserError
+from mmunified.host.precision import MixedPrecisionModel, autocast
 from mmunified.yolor.variants import VariantSetting
 
 _PLAIN_VIEW = ((1.0, False),)
@@ -32,7 +33,7 @@ class _View(NamedTuple):
 
 
 @MODELS.register_module()
-class YOLOR(SingleStageDetector):
+class YOLOR(SingleStageDetector, MixedPrecisionModel):
     """A backbone, a neck, a ``YOLORHead``, and optional heads for whole-image tasks.
 
     Each part's input widths follow from the part before it. At test time each image is padded by
@@ -44,6 +45,7 @@ class YOLOR(SingleStageDetector):
         test_cfg: The head's settings, and two more. ``pad_to``: each side is padded evenly with
             grey to a multiple of it, by at least half of it. ``views``: pairs of (scale, flip)
             whose candidates are pooled before NMS.
+        test_dtype: "auto" is bfloat16 where the hardware has it. Also "bfloat16" or "float32".
     """
 
     def __init__(
@@ -55,12 +57,13 @@ class YOLOR(SingleStageDetector):
         task_heads: OptConfigType = None,
         train_cfg: OptConfigType = None,
         test_cfg: OptConfigType = None,
+        test_dtype: str = "auto",
         data_preprocessor: OptConfigType = None,
         init_cfg: OptMultiConfig = None,
     ) -> None:
         # The parent builds all parts at once, and here each needs the one before it.
         super(SingleStageDetector, self).__init__(data_preprocessor, init_cfg)
-        self.train_cfg, self.test_cfg = train_cfg, test_cfg or {}
+        self.train_cfg, self.test_cfg, self.test_dtype = train_cfg, test_cfg or {}, test_dtype
         backbone, neck = (
             {"variant": variant, **part}
             if part.get("wraps", part)["type"] in _WITH_VARIANT
@@ -133,7 +136,10 @@ class YOLOR(SingleStageDetector):
 
     def val_step(self, data: dict) -> list:
         """The predictions and then, in the form that ``ValLoop`` averages, the losses."""
-        data = self.data_preprocessor(data, False)
+        with autocast(*self.test_setting()):
+            return self._validate(self.data_preprocessor(data, False))
+
+    def _validate(self, data: dict) -> list:
         if any("labels" not in sample.get("gt_instances", ()) for sample in data["data_samples"]):
             return self.predict(data["inputs"], data["data_samples"])
         losses: dict[str, list[Tensor]] = defaultdict(list)

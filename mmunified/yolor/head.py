@@ -150,8 +150,10 @@ class YOLORHead(BaseDenseHead):
         height, width = meta["img_shape"][:2]
         limits = boxes.new_tensor([width, height] * 2)
         inside = ((boxes[:, 2:] > 0) & (boxes[:, :2] < limits[:2])).all(1, keepdim=True)
+        # A box that the caller will drop cannot suppress one that it keeps.
+        lowest = max(cfg["score_thr"], 0.99 * meta.get("lowest_score", 0))
         rows, labels, scores = best_after_nms(
-            boxes, scores * inside, cfg["score_thr"], cfg["nms"], cfg["max_per_img"]
+            boxes, scores * inside, lowest, cfg["nms"], cfg["max_per_img"]
         )
         boxes = boxes[rows].clamp(min=0).minimum(limits)
         if rescale:

@@ -23,8 +23,9 @@ from mmunified.deploy.export.graphs import (
 )
 from mmunified.deploy.export.model import ExportedModel, Feeder, export_config
 from mmunified.deploy.export.region_graphs import GivenRegionGraph, RegionGraph, YOLORMultiPathGraph
+from mmunified.deploy.fast import folded
 from mmunified.deploy.pipeline import Pipeline
-from mmunified.deploy.predictor import DEFAULT_SCORE, folded, run
+from mmunified.deploy.predictor import DEFAULT_SCORE, run
 from mmunified.deploy.stored import StoredModel
 from mmunified.deploy.tasks import Task, named_task, tasks_of
 from mmunified.errors import UserError, listing

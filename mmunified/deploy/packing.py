@@ -1,0 +1,91 @@
+"""Keeps weights in the precision and layout that they are used in.
+
+Left alone, autocast converts each weight at every call, and oneDNN rearranges it. The oneDNN
+operators here are those that ``torch.compile`` emits, without its minutes of compiling.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mmunified.deploy.fold_affine import twin
+from mmunified.host.precision import MixedPrecisionModel, fastest_dtype
+
+_FUSED_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu"}
+
+
+def pack_when_used(model: MixedPrecisionModel) -> None:
+    """Each convolution and linear layer takes its final form at its first call.
+
+    The model must be channels last and on its final device. Its tensors are not changed in place.
+    """
+    on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    device, dtype = model.test_setting()
+    with_onednn = device.type == "cpu" and on_x86 and torch.backends.mkldnn.is_available()
+    with_onednn &= dtype in (torch.float32, fastest_dtype(device))
+    for parent in list(model.modules()):
+        for name, layer in parent._modules.items():
+            if type(layer) in _PACKED and _pads_plainly(layer):
+                parent._modules[name] = own = twin(layer)
+                _narrow_at_first_call(own)
+                if with_onednn:
+                    own.__class__ = _PACKED[type(own)]
+                    own.activation = _take_activation(parent, name)
+
+
+def _pads_plainly(layer: Any) -> bool:
+    return isinstance(layer, nn.Linear) or (
+        layer.padding_mode == "zeros" and isinstance(layer.padding, tuple)
+    )
+
+
+def _take_activation(parent: nn.Module, name: str) -> str:
+    """Removes the activation after a layer in a sequence, and returns oneDNN's name for it."""
+    names = list(parent._modules) if type(parent) is nn.Sequential else [name]
+    for later in names[names.index(name) + 1 :]:
+        kind: Any = type(parent._modules[later])
+        if kind in _FUSED_ACTIVATIONS:
+            parent._modules[later] = nn.Identity()
+        if kind is not nn.Identity:
+            return _FUSED_ACTIVATIONS.get(kind, "none")
+    return "none"
+
+
+def _narrow_at_first_call(layer: nn.Module) -> None:
+    """Heads that must stay in float32 turn autocast off, which shows only in a call."""
+
+    def narrow(layer: nn.Module, inputs: tuple) -> None:
+        hook.remove()
+        for name, tensor in list(layer.named_parameters()):
+            probe = tensor.new_zeros(1, 1)
+            setattr(layer, name, nn.Parameter(tensor.to(torch.mm(probe, probe).dtype), False))
+
+    hook = layer.register_forward_pre_hook(narrow)
+
+
+class _PackedConv2d(nn.Conv2d):
+    activation: str
+
+    def forward(self, x: Tensor) -> Tensor:
+        geometry = self.padding, self.stride, self.dilation, self.groups
+        if not self.weight.is_mkldnn:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
+            self.weight = nn.Parameter(packed, False)
+        return torch.ops.mkldnn._convolution_pointwise(
+            x.to(self.weight.dtype), self.weight, self.bias, *geometry, self.activation, [], ""
+        )
+
+
+class _PackedLinear(nn.Linear):
+    activation: str
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.weight.is_mkldnn:
+            self.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(self.weight), False)
+        return torch.ops.mkldnn._linear_pointwise(
+            x.to(self.weight.dtype), self.weight, self.bias, self.activation, [], ""
+        )
+
+
+_PACKED: dict[type, type] = {nn.Conv2d: _PackedConv2d, nn.Linear: _PackedLinear}
