@@ -11,6 +11,8 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from torch import Tensor, nn
 
 from mmunified.errors import check_choice
+from mmunified.host.memory import keep_freed_memory
+from mmunified.host.half_precision import guard
 
 GradScaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # moved in PyTorch 2.3
 
@@ -73,6 +75,9 @@ class MixedPrecisionOptimWrapper(AmpOptimWrapper):
             self._scale_update_param = None
         self.cast_dtype = fastest_dtype(self.device) if dtype == "auto" else getattr(torch, dtype)
         self._gain: float | None = None
+        if self.device.type == "cpu":
+            keep_freed_memory()
+        self._needs_guard = self.cast_dtype != torch.float32
 
     def sum_gradients(self, steps: int, gain: float) -> None:
         """From now on, sums the gradients of ``gain`` times the loss over ``steps`` steps."""
@@ -83,5 +88,8 @@ class MixedPrecisionOptimWrapper(AmpOptimWrapper):
 
     @contextmanager
     def optim_context(self, model: nn.Module) -> Iterator[None]:
+        if self._needs_guard:
+            guard(model)
+            self._needs_guard = False
         with OptimWrapper.optim_context(self, model), autocast(self.device, self.cast_dtype):
             yield
