@@ -1,5 +1,6 @@
 """The one exception that stands for a user's mistake, and the wording of its messages."""
 
+import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,7 +17,7 @@ def check_choice(setting: str, value: object, choices: Collection[object]) -> No
 
 def listing(names: Sequence[str], limit: int = 12) -> str:
     more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
-    return ", ".join(names[:limit]) + more
+    return printable(", ".join(names[:limit])) + more
 
 
 @contextmanager
@@ -29,3 +30,8 @@ def naming_failed_download(name: str) -> Iterator[None]:
             f"Cannot fetch the pretrained weights {name}: {error}. Check the network, or train "
             "with --scratch or --weights"
         ) from error
+
+
+def printable(text: str) -> str:
+    """For a terminal, which would obey the control codes in a name. Line breaks stay."""
+    return re.sub(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff]", lambda code: ascii(code[0])[1:-1], text)

@@ -14,7 +14,7 @@ from mmunified.data.images import read_image
 from mmunified.data.proposal_files import Proposals, read_proposals
 from mmunified.data.proposal_matching import Named, match_proposals
 from mmunified.deploy.predictor import DEFAULT_SCORE, Predictor, load
-from mmunified.errors import UserError, check_choice, listing
+from mmunified.errors import UserError, check_choice, listing, printable
 from mmunified.workflows.prediction import outputs
 from mmunified.workflows.prediction.coco_ids import CocoIds
 from mmunified.workflows.prediction.outputs import Frame
@@ -120,7 +120,7 @@ def _proposals_by_path(file: Path, sources: list[Source]) -> dict[Path, Proposal
 
 
 def _say(message: str) -> None:
-    tqdm.write(message, sys.stderr)
+    tqdm.write(printable(message), sys.stderr)
 
 
 def _coco_ids(
@@ -162,7 +162,8 @@ def _readable_frames(sources: list[Source], failed: list[dict]) -> Iterator[Fram
         try:
             if source.is_video:
                 video = VideoReader(source.path)
-                bar = tqdm(video, source.path.name, video.length, False, unit="frame", disable=None)
+                name = printable(source.path.name)
+                bar = tqdm(video, name, video.length, False, unit="frame", disable=None)
                 for number, (image, seconds) in enumerate(bar):
                     yield Frame(source, image, number, seconds, video.rate)
             else:
