@@ -75,8 +75,7 @@ class MixedPrecisionOptimWrapper(AmpOptimWrapper):
             self._scale_update_param = None
         self.cast_dtype = fastest_dtype(self.device) if dtype == "auto" else getattr(torch, dtype)
         self._gain: float | None = None
-        if self.device.type == "cpu":
-            keep_freed_memory()
+        keep_freed_memory()  # before loader workers are forked, which gain too
         self._needs_guard = self.cast_dtype != torch.float32
 
     def sum_gradients(self, steps: int, gain: float) -> None:
