@@ -42,3 +42,11 @@ def trained(shapes, tmp_path_factory):
     return result(
         "train", "yolor-tiny", "--data", shapes, "--out", out, "--size", 96, "--epochs", 20
     )
+
+
+@pytest.fixture(scope="session")
+def root(tmp_path_factory):
+    """UniT's eight generated sets and a tiny BERT, in a folder called data."""
+    from unit_parts import write_eight_sets
+
+    return write_eight_sets(tmp_path_factory.mktemp("eight") / "data")

@@ -5,6 +5,7 @@ default_scope = "mmdet"
 default_hooks = dict(
     logger=dict(type="LoggerHook", interval=50),
     checkpoint=dict(type="BestAndLastCheckpointHook"),
+    seeds=dict(type="SeededStepsHook"),
     fine_tune=dict(type="FineTuneHook"),
     sanity=dict(type="SanityHook"),
     curves=dict(type="CurvesHook"),

@@ -61,6 +61,5 @@ optim_wrapper = dict(
 param_scheduler = []
 default_hooks = dict(
     checkpoint=dict(metric="cpc/accuracy"),
-    seeds=dict(type="SeededStepsHook"),
     ema=dict(type="RampedEMAHook", decay=0.9999, ramp=2000),  # Polyak averaging
 )

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from mmengine.config import DictAction
+from mmengine.dist import is_main_process
 from PIL.Image import DecompressionBombWarning
 
 from mmunified.cli import printing
-from mmunified.errors import UserError
+from mmunified.errors import UserError, printable
+from mmunified.host.distributed import join_ranks
 
 # Each command's workflow, as MODULE:FUNCTION so that only it is imported, and how its result reads.
 COMMANDS: dict[str, tuple[str, Callable[[dict], str]]] = {
@@ -40,7 +42,8 @@ COMMANDS: dict[str, tuple[str, Callable[[dict], str]]] = {
 def run(arguments: Namespace) -> int:
     """The exit status: 2 for a user's mistake, 1 if some inputs failed, 130 if interrupted."""
     options = vars(arguments).copy()
-    workflow, describe = COMMANDS[options.pop("command")]
+    command = options.pop("command")
+    workflow, describe = COMMANDS[command]
     as_json = options.pop("json", False)
     if not sys.warnoptions:  # The host stack's deprecations are nothing that a user can mend.
         warnings.simplefilter("ignore", FutureWarning)
@@ -51,6 +54,8 @@ def run(arguments: Namespace) -> int:
         device = options.pop("device", "cpu")
         if device != "cpu" and not torch.cuda.is_available():
             raise UserError(f"--device {device}: PyTorch finds no such GPU. Use --device cpu")
+        if join_ranks() and command not in ("train", "test"):
+            raise UserError(f"`{command}` uses one process: run it without torchrun")
         if "cfg_options" in options:
             options["cfg_options"] = _parse_overrides(options["cfg_options"])
         with redirect_stdout(sys.stderr):  # Standard output is for the result alone.
@@ -58,12 +63,13 @@ def run(arguments: Namespace) -> int:
     except UserError as error:
         # An error from a loader process arrives behind that process's traceback.
         message = str(error).rpartition("UserError: ")[2].strip()
-        print(f"mmunified: {message}", file=sys.stderr)
+        print(f"mmunified: {printable(message)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("mmunified: interrupted", file=sys.stderr)
         return 130
-    print(json.dumps(result) if as_json else describe(result))
+    if is_main_process():
+        print(json.dumps(result) if as_json else printable(describe(result)))
     return 1 if result.get("failed") else 0
 
 

@@ -5,7 +5,6 @@ from mmunified.cpc.encoder import CPCResNet
 from mmunified.cpc.hook import CPCPretrainHook
 from mmunified.cpc.metric import CPCMetric
 from mmunified.cpc.model import CPC
-from mmunified.cpc.steps import SeededStepsHook
 
 __all__ = [
     "CPC",
@@ -14,5 +13,4 @@ __all__ = [
     "CPCResNet",
     "ImageFolderDataset",
     "ResizedDataset",
-    "SeededStepsHook",
 ]

@@ -18,8 +18,9 @@ from mmunified.cpc.augment import build_augmentation
 from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.encoder import Stage, activation, build_stage
 from mmunified.cpc.model import CPC
-from mmunified.cpc.steps import load_batches, seed_torch, set_rate
+from mmunified.cpc.steps import load_batches, set_rate
 from mmunified.engine import GroupedOptimWrapperConstructor
+from mmunified.engine.steps import seed_all
 from mmunified.errors import UserError
 
 
@@ -134,7 +135,7 @@ def train_classifier(
     seed: int,
 ) -> Classifier:
     """Trains on the images of ``subset``, and returns the classifier in evaluation mode."""
-    seed_torch(seed)
+    seed_all(seed)
     model = Classifier(encoder, int(labels.max()) + 1, recipe)
     rate = recipe.learning_rate if pretrained else recipe.scratch_rate
     factor = recipe.encoder_rate / rate if pretrained else 1.0

@@ -21,9 +21,9 @@ from mmunified.cpc.crops import RandomCrops, default_grid, input_shape, pretrain
 from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.model import CPC
 from mmunified.cpc.pretrainer import FROM_LOADED_KEY, SIGNATURE_KEY, Pretrainer
-from mmunified.cpc.steps import own_randomness, seed_torch
 from mmunified.engine import GroupedOptimWrapperConstructor
 from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION, TRAINED_ON_KEY
+from mmunified.engine.steps import seed_all
 from mmunified.errors import UserError
 from mmunified.host.runner import bare_model, has_loaded_weights, is_resuming
 
@@ -89,10 +89,10 @@ class CPCPretrainHook(Hook):
         if not self.max_iters or (is_resuming(runner) and has_loaded_weights(runner)):
             return
         backbone = stand_in.backbone_of(bare_model(runner))
-        with own_randomness(next(backbone.parameters()).device):
-            if pretrainer := self._prepare(runner):
-                pretrainer.run(self.log_interval, self.save_seconds)
-                backbone.load_state_dict(pretrainer.model.backbone.state_dict())
+        if pretrainer := self._prepare(runner):
+            pretrainer.run(self.log_interval, self.save_seconds)
+            backbone.load_state_dict(pretrainer.model.backbone.state_dict())
+        seed_all(runner.seed)  # Later hooks draw the same, however many steps were left.
 
     def expected_seconds(self, runner: Runner) -> float:
         """How long ``before_train`` will take, from a few steps."""
@@ -107,8 +107,8 @@ class CPCPretrainHook(Hook):
 
     def _prepare(self, runner: Runner) -> Pretrainer | None:
         detector = bare_model(runner)
+        seed_all(runner.seed)
         np.random.seed(0)  # Every rank must measure the same image.
-        seed_torch(runner.seed)
         short, long = input_shape(runner)
         size = self.size or long
         settings = {

@@ -1,6 +1,5 @@
 """The hook's training loop, and its two files."""
 
-import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,8 +17,11 @@ from tqdm import tqdm
 from mmunified.cpc.batch_norm import recompute_statistics
 from mmunified.cpc.crops import RandomCrops
 from mmunified.cpc.model import CPC
-from mmunified.cpc.steps import load_batches, seed_torch, set_rate
-from mmunified.errors import UserError
+from mmunified.cpc.steps import load_batches, set_rate
+from mmunified.engine.run_folder import set_aside
+from mmunified.engine.sanity import check_loss, check_weights
+from mmunified.engine.saving import save_checkpoint
+from mmunified.engine.steps import seed_all
 from mmunified.host.checkpoints import read_checkpoint
 
 ENCODER_FILE, RESUME_FILE = "encoder.pth", "encoder_last.pth"
@@ -58,14 +60,10 @@ class Pretrainer:
             Path(self.runner.work_dir, RESUME_FILE).unlink(missing_ok=True)
 
     def step(self, model: Any, step: int, batch: dict) -> dict[str, torch.Tensor]:
-        seed_torch(self.crops.seed, step, self.crops.rank)
+        seed_all(self.crops.seed, step, self.crops.rank)
         set_rate(self.wrapper, step, self.steps)
         outputs = model.train_step({"inputs": batch["inputs"]}, self.wrapper)
-        if not outputs["loss"].isfinite():
-            raise UserError(
-                f"CPC pretraining's loss is not finite at step {step + 1}. Lower the hook's "
-                f"optimizer.lr, or check the batch's images: {', '.join(batch['paths'])}"
-            )
+        check_loss(outputs["loss"], f"step {step + 1} of CPC pretraining", lambda: batch["paths"])
         return {name: value.detach() for name, value in outputs.items() if name != "loss"}
 
     def _train(self, start: int, log_interval: int, save_seconds: float) -> None:
@@ -118,9 +116,7 @@ class Pretrainer:
             if saved.get("meta", {}).get(SIGNATURE_KEY) == self.meta[SIGNATURE_KEY]:
                 found = [saved]
             else:
-                folder = path.with_name(f"before_{self.runner.timestamp}")
-                folder.mkdir(exist_ok=True)
-                path.rename(folder / name)
+                folder = set_aside(path.parent, [name], self.runner.timestamp)
                 self.runner.logger.warning(f"Moved another pretraining's {name} to {folder}")
         broadcast_object_list(found)
         if found[0]:
@@ -129,9 +125,8 @@ class Pretrainer:
 
     @master_only
     def _save(self, name: str, done: int, **more: dict) -> None:
-        path = Path(self.runner.work_dir, name)
+        check_weights(self.model, done)
         meta = {**self.meta, "iter": done, "seed": self.crops.seed}
         weights = {key: tensor.cpu() for key, tensor in self.model.state_dict().items()}
-        with path.with_suffix(".partial").open("wb") as file:
-            torch.save({"meta": meta, "state_dict": weights, **more}, file)
-        os.replace(file.name, path)
+        content = {"meta": meta, "state_dict": weights, **more}
+        save_checkpoint(content, Path(self.runner.work_dir, name))

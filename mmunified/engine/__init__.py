@@ -9,6 +9,7 @@ from mmunified.engine.muon import MuonAdamW
 from mmunified.engine.optimizer import GroupedOptimWrapperConstructor
 from mmunified.engine.progress import ProgressBarHook
 from mmunified.engine.sanity import SanityHook
+from mmunified.engine.steps import SeededStepsHook
 from mmunified.engine.timm_backbone import TimmBackbone
 from mmunified.host.precision import MixedPrecisionOptimWrapper
 
@@ -24,5 +25,6 @@ __all__ = [
     "RampedEMA",
     "RampedEMAHook",
     "SanityHook",
+    "SeededStepsHook",
     "TimmBackbone",
 ]

@@ -1,24 +1,27 @@
 """A run's two checkpoints."""
 
 import math
-import os
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from mmdet.registry import HOOKS
-from mmengine.dist import master_only
+from mmengine.dist import broadcast, is_main_process, master_only
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
+from mmunified.engine.run_folder import BEST, LAST, RUN_FILES, claim, set_aside
+from mmunified.engine.saving import replacing
+from mmunified.engine.steps import DONE_IN_EPOCH_KEY
 from mmunified.errors import UserError, check_choice
-from mmunified.host.runner import is_resuming, is_training, stop_formatting
+from mmunified.host import runner as host
+from mmunified.host.checkpoints import read_checkpoint
 
 FORMAT_KEY = "mmunified_format"
 FORMAT_VERSION = 1
 TRAINED_ON_KEY = "mmunified_images"
-RUN_FILES = ("best.pth", "last.pth", "last_checkpoint", "curves.png", "report.html")
+_BEST_KEY = "mmunified_best"
 
 
 def trained_on(checkpoint: dict) -> set[int]:
@@ -37,53 +40,84 @@ def _fingerprints(runner: Runner) -> list[int]:
 class BestAndLastCheckpointHook(Hook):
     """Keeps ``best.pth``, to use, and ``last.pth``, to resume from, in the work folder.
 
-    A file is replaced only by a complete one, and a new run moves an earlier one's files aside.
+    A file is replaced only by a complete one. A new run moves an earlier one's files aside, and is
+    refused while another is using the folder.
 
     Args:
         metric: The validation result that ``best.pth`` maximises.
-        seconds: ``last.pth`` is written this often, at the next epoch (or step, in a loop
-            that counts steps), and also with ``best.pth`` and at the end.
+        seconds: ``last.pth`` is written this often, and also with ``best.pth`` and at the end. It
+            waits for the optimiser's next step, so that no rank holds half-summed gradients.
     """
 
     priority = "VERY_LOW"  # after the EMA hook has put the weights in place
+    writes_config = True  # in place of the runner, which would overwrite an earlier run's
 
     def __init__(self, metric: str = "coco/bbox_mAP", seconds: float = 20) -> None:
         self.metric, self.seconds = metric, seconds
-        self._saved_at = time.monotonic()
+        self._due_at, self._has_stepped = math.inf, False
 
     def before_run(self, runner: Runner) -> None:
-        stop_formatting(runner.cfg)
+        host.stop_formatting(runner.cfg)
+        if not host.is_training(runner):
+            return
+        folder = Path(runner.work_dir)
+        if is_main_process():
+            self._lock = claim(folder)
+        if host.is_resuming(runner) and not host.checkpoint_to_load(runner):
+            if (folder / LAST).exists():
+                host.set_checkpoint_to_load(runner, folder / LAST)
+            elif not (folder / "last_checkpoint").exists():
+                runner.logger.warning(f"{folder} has no {LAST}: starting anew, with no load_from")
 
     @master_only
     def before_train(self, runner: Runner) -> None:
-        self._saved_at = time.monotonic()
-        work_dir = Path(runner.work_dir)
-        earlier = [work_dir / name for name in RUN_FILES if (work_dir / name).exists()]
-        if runner.iter > 0 and not (work_dir / "best.pth").exists():  # resumed from elsewhere
-            runner.message_hub.pop_info("best_score")
-        if runner.iter == 0 and earlier:
-            folder = work_dir / f"before_{runner.timestamp}"
-            folder.mkdir(exist_ok=True)
-            for path in earlier:
-                path.rename(folder / path.name)
-            runner.logger.warning(f"Moved an earlier run's results to {folder}")
+        self._due_at = time.monotonic() + self.seconds
+        folder, hub = Path(runner.work_dir), runner.message_hub
+        source = Path(runner.cfg.filename or "")
+        copy = folder / source.name
+        copies = [source.name] if source.name and copy.resolve() != source.resolve() else []
+        origin = Path(host.checkpoint_to_load(runner) or folder / LAST).resolve().parent
+        goes_on = runner.iter > 0 and origin == folder.resolve()
+        if not goes_on and (aside := set_aside(folder, [*RUN_FILES, *copies], runner.timestamp)):
+            runner.logger.warning(f"Moved an earlier run's results to {aside}")
+        if (folder / BEST).exists():  # It may be later than last.pth.
+            hub.update_info_dict(read_checkpoint(folder / BEST)["meta"].get(_BEST_KEY, {}))
+        else:
+            hub.pop_info("best_score")
+        if copies and not copy.exists():
+            with replacing(copy) as partial:
+                partial.write_text(runner.cfg.pretty_text, "utf-8")
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        resumable = batch_idx == 0 or not isinstance(runner.train_loop, EpochBasedTrainLoop)
-        if resumable and time.monotonic() - self._saved_at > self.seconds:
-            self._save_last(runner)
+        counts_steps = not isinstance(runner.train_loop, EpochBasedTrainLoop)
+        within_epochs = runner.message_hub.get_info(DONE_IN_EPOCH_KEY) is not None
+        if counts_steps or within_epochs or batch_idx == 0:
+            self._save_last_if_due(runner)
 
+    def after_train_iter(self, runner: Runner, batch_idx: int, **batch: Any) -> None:
+        self._has_stepped = runner.optim_wrapper.should_update()
+
+    @master_only
     def after_train(self, runner: Runner) -> None:
-        self._save_last(runner)
+        self._save(runner, LAST)
+        self._lock.release()
+
+    def before_val_epoch(self, runner: Runner) -> None:
+        """Each rank has its own BatchNorm statistics, and the score must be of those saved."""
+        for buffer in host.bare_model(runner).buffers() if runner.distributed else ():
+            if buffer.is_floating_point():
+                broadcast(buffer)
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         metrics = metrics or {}
         check_choice("default_hooks.checkpoint.metric", self.metric, metrics)
-        score = metrics[self.metric]
-        if score >= runner.message_hub.get_info("best_score", -math.inf):
-            runner.message_hub.update_info_dict({"best_score": score, "best_epoch": runner.epoch})
-            self._save(runner, "best.pth", resumable=False)
-            self._save_last(runner)  # It holds the score to beat.
+        score, hub = metrics[self.metric], runner.message_hub
+        if host.is_training(runner) and score >= hub.get_info("best_score", -math.inf):
+            best = {"best_score": score, "best_epoch": runner.epoch}
+            hub.update_info_dict(best)
+            self._save(runner, BEST, {_BEST_KEY: best})
+            self._due_at = -math.inf
+        self._save_last_if_due(runner)
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         checkpoint["meta"][FORMAT_KEY] = FORMAT_VERSION
@@ -93,7 +127,9 @@ class BestAndLastCheckpointHook(Hook):
             checkpoint.pop("message_hub")
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        if is_training(runner) and is_resuming(runner):
+        if host.is_training(runner) and host.is_resuming(runner):
+            if "message_hub" not in checkpoint:
+                raise UserError(f"This checkpoint has only weights: resume from the run's {LAST}")
             before, now = trained_on(checkpoint), set(_fingerprints(runner))
             # A few images may have been mended or removed.
             if before and now and len(before & now) < 0.9 * len(before | now):
@@ -102,24 +138,18 @@ class BestAndLastCheckpointHook(Hook):
                     f"run's {len(before)}: give its own data, or start a new run from its weights"
                 )
 
-    @master_only
-    def _save_last(self, runner: Runner) -> None:
-        path = self._save(runner, "last.pth", resumable=True)
-        pointer = path.with_name("last_checkpoint")  # where --resume looks
-        pointer.with_suffix(".partial").write_text(str(path))
-        os.replace(pointer.with_suffix(".partial"), pointer)
-        self._saved_at = time.monotonic()
+    def _save_last_if_due(self, runner: Runner) -> None:
+        if self._has_stepped and time.monotonic() >= self._due_at:
+            self._save(runner, LAST)
+            self._due_at, self._has_stepped = time.monotonic() + self.seconds, False
 
     @master_only
-    def _save(self, runner: Runner, name: str, resumable: bool) -> Path:
-        path = Path(runner.work_dir, name)
-        partial = path.with_suffix(".partial")
-        runner.save_checkpoint(
-            runner.work_dir,
-            partial.name,
-            save_optimizer=resumable,
-            save_param_scheduler=resumable and runner.param_schedulers is not None,
-            meta={"epoch": runner.epoch, "iter": runner.iter},
-        )
-        os.replace(partial, path)
-        return path
+    def _save(self, runner: Runner, name: str, meta: dict | None = None) -> None:
+        with replacing(Path(runner.work_dir, name)) as partial:
+            runner.save_checkpoint(
+                runner.work_dir,
+                partial.name,
+                save_optimizer=name == LAST,
+                save_param_scheduler=name == LAST and runner.param_schedulers is not None,
+                meta={"epoch": runner.epoch, "iter": runner.iter, **(meta or {})},
+            )

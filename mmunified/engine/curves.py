@@ -8,15 +8,16 @@ from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
-from torch import Tensor
 
 from mmunified.engine.coco_metric import headline_name
-from mmunified.host.runner import is_training
+from mmunified.engine.saving import replacing
+from mmunified.host.runner import is_training, limit_history
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 CURVES_KEY = "mmunified_curves"
+_SUMS_KEY = "sums_since_last_point"
 _VALIDATION = "validation"
 _POINTS = 100  # of a loop that counts steps
 _COLUMNS = 4
@@ -65,7 +66,8 @@ class Curves:
         figure = Figure(figsize=(3.6 * columns, 3.2 * rows), layout="constrained")
         for number, panel in enumerate(panels, 1):
             self.draw(panel, figure.add_subplot(rows, columns, number))
-        figure.savefig(path, dpi=110)
+        with replacing(path) as partial:
+            figure.savefig(partial, format="png", dpi=110)
 
     def _lines(self, panel: str) -> dict[str, list[tuple[int, float]]]:
         lines = {}
@@ -85,15 +87,14 @@ class CurvesHook(Hook):
     The history is stored in checkpoints, so a resumed run's curves are whole.
     """
 
-    def before_train_epoch(self, runner: Runner) -> None:
-        self._sums: dict[str, tuple[Tensor, int]] = {}
-
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
+        sums = runner.message_hub.get_info(_SUMS_KEY, {})
         for name, value in outputs.items():  # Tensors, so that a GPU is not waited for.
-            total, steps = self._sums.get(name, (0, 0))
-            self._sums[name] = total + value.detach().float(), steps + 1
+            total, steps = sums.get(name, (0, 0))
+            sums[name] = total + value.detach().float(), steps + 1
+        runner.message_hub.update_info(_SUMS_KEY, sums)
         if _unit(runner) == "step" and (runner.iter + 1) % -(-runner.max_iters // _POINTS) == 0:
             self._record_means(runner, runner.iter + 1)
 
@@ -112,8 +113,10 @@ class CurvesHook(Hook):
         _curves(runner).save(Path(runner.work_dir, "curves.png"))
 
     def _record_means(self, runner: Runner, now: int) -> None:
-        _record(runner, "train", now, {name: total / n for name, (total, n) in self._sums.items()})
-        self._sums.clear()
+        sums = runner.message_hub.get_info(_SUMS_KEY, {})
+        _record(runner, "train", now, {name: total / n for name, (total, n) in sums.items()})
+        sums.clear()
+        limit_history(runner)
 
 
 def _unit(runner: Runner) -> str:

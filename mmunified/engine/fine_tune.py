@@ -22,13 +22,17 @@ def in_old_spelling(classes: Sequence[str], old_classes: Sequence[str]) -> list[
     return [spellings.get(name, spellings.get(name.casefold(), name)) for name in classes]
 
 
-def _carry_classes(
-    state: dict[str, Tensor], model: nn.Module, old_classes: list[str], classes: list[str]
+def carry_classes(
+    state: dict[str, Tensor],
+    model: nn.Module,
+    old_classes: list[str],
+    classes: list[str],
+    prefix: str = "",
 ) -> list[str]:
-    """Rearranges the tensors of ``state`` that it can for ``classes``, and returns their keys."""
+    """Rearranges for ``classes`` what it can of ``state`` under ``prefix``. Returns those keys."""
     own, carried = model.state_dict(), []
     for key, (layout, axis) in class_tensors(model).items():
-        if key in state:
+        if key in state and key.startswith(prefix):
             merged = layout.carry(state[key], own[key], axis, old_classes, classes)
             if merged is not None:
                 state[key] = merged
@@ -105,7 +109,7 @@ class FineTuneHook(Hook):
                 raise UserError(f"{change}: start a new run from its weights")
             return
 
-        carried = _carry_classes(state, model, old_classes, classes) if changed else []
+        carried = carry_classes(state, model, old_classes, classes) if changed else []
         if changed and not training and (new_classes or not carried):
             raise UserError(f"{change}: set the data set's metainfo.classes to the checkpoint's")
         if reset := _reset_unfit(state, model, training):

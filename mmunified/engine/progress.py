@@ -4,6 +4,7 @@ import sys
 from typing import Any
 
 from mmdet.registry import HOOKS
+from mmengine.dist import is_main_process, master_only
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 from tqdm import tqdm
@@ -11,17 +12,23 @@ from tqdm import tqdm
 from mmunified.engine.coco_metric import headline
 
 
+@master_only
+def say(message: str) -> None:
+    """A line on standard error, above any bar."""
+    tqdm.write(message, sys.stderr)
+
+
 @HOOKS.register_module()
 class ProgressBarHook(Hook):
     """One bar on standard error for a training run or a test, and a line per validation."""
 
     def _open(self, name: str, total: int, done: int = 0) -> None:
-        # disable=None shows the bar only on a terminal.
-        self._bar = tqdm(desc=name, total=total, initial=done, unit="step", disable=None)
+        hidden = None if is_main_process() else True  # None: unless there is a terminal
+        self._bar = tqdm(desc=name, total=total, initial=done, unit="step", disable=hidden)
 
     def before_train(self, runner: Runner) -> None:
         plan = f"Training for {runner.max_epochs} epochs of {len(runner.train_dataloader)} steps"
-        tqdm.write(plan, sys.stderr)
+        say(plan)
         self._open("train", runner.max_iters, runner.iter)
 
     def after_train_iter(
@@ -33,7 +40,7 @@ class ProgressBarHook(Hook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         shown = headline(metrics or {})
-        tqdm.write(f"epoch {runner.epoch}/{runner.max_epochs}  validation {shown}", sys.stderr)
+        say(f"epoch {runner.epoch}/{runner.max_epochs}  validation {shown}")
 
     def after_train(self, runner: Runner) -> None:
         self._bar.close()

@@ -1,5 +1,6 @@
 """Several ranks on a CPU. MMEngine's launcher and model wrapper both assume a GPU for each rank."""
 
+import os
 from typing import Any
 
 import torch.distributed
@@ -23,6 +24,14 @@ def _wrap(self: MMDistributedDataParallel, module: nn.Module, *args: Any, **sett
     if get_device() == "cpu":
         settings["device_ids"] = None
     _stock_wrap(self, module, *args, **settings)
+
+
+def join_ranks() -> bool:
+    """Joins the other processes, if torchrun started several, and says whether it did."""
+    several = "LOCAL_RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if several and not utils.is_distributed():
+        _launch("nccl")
+    return several
 
 
 utils._init_dist_pytorch = _launch

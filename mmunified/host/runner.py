@@ -7,12 +7,15 @@ import sys
 import traceback
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout, suppress
+from functools import partial
 from inspect import signature
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 from mmengine.config import Config
+from mmengine.dist import is_distributed, is_main_process
 from mmengine.model import is_model_wrapper
 from mmengine.runner import CheckpointLoader, Runner
 
@@ -23,6 +26,19 @@ from mmunified.host.checkpoints import read_checkpoint
 def bare_model(runner: Runner) -> Any:
     """The model without its distributed wrapper."""
     return runner.model.module if is_model_wrapper(runner.model) else runner.model
+
+
+def as_list(settings: Any) -> list:
+    """MMEngine takes one component or a list of them."""
+    return list(settings) if isinstance(settings, list | tuple) else [settings] if settings else []
+
+
+def checkpoint_to_load(runner: Runner) -> str | None:
+    return runner._load_from
+
+
+def set_checkpoint_to_load(runner: Runner, path: Path) -> None:
+    runner._load_from = str(path)
 
 
 def is_resuming(runner: Runner) -> bool:
@@ -44,6 +60,24 @@ def is_training(runner: Runner) -> bool:
     return not isinstance(runner._train_loop, dict | None)
 
 
+def limit_history(runner: Runner) -> None:
+    """The log keeps each step's values, and copies all of them at each step and checkpoint."""
+    if not runner.log_processor.custom_cfg:  # which may ask for the mean of a whole run
+        for history in runner.message_hub.log_scalars.values():
+            history.max_length = max(1000, runner.log_processor.window_size)
+
+
+_stock_dump_config = Runner.dump_config
+
+
+def _dump_config(runner: Runner) -> None:
+    """The runner would write over an earlier run's config, or the user's own, before any hook."""
+    if not any(getattr(hook, "writes_config", False) for hook in runner.hooks):
+        _stock_dump_config(runner)
+
+
+Runner.dump_config = _dump_config
+
 # Top-level settings that MMEngine's runner reads, whether or not a config has them.
 _RUNNER_KEYS = {
     *signature(Runner).parameters,
@@ -52,9 +86,22 @@ _RUNNER_KEYS = {
 }
 
 
+_NUMBERS_OR_WORDS = ("queries", "loss_scale", "window_size", "padding")
+
+
+def _takes_only_numbers(settings: Any, key: str) -> bool:
+    for part in key.split("."):
+        if isinstance(settings, list | tuple):
+            settings = {str(index): item for index, item in enumerate(settings)}
+        settings = settings.get(part) if isinstance(settings, Config | dict) else None
+    return isinstance(settings, int | float) and not key.endswith(_NUMBERS_OR_WORDS)
+
+
 def merge_overrides(cfg: Config, options: dict | None) -> None:
     """MMEngine takes any name, so a mistyped one would do nothing."""
-    for key in options or {}:
+    for key, value in (options or {}).items():
+        if isinstance(value, str) and _takes_only_numbers(cfg, key):
+            raise UserError(f"--cfg-options {key}={value}: give a number, True or False")
         if key.partition(".")[0] not in {*cfg, *_RUNNER_KEYS}:
             raise UserError(f"--cfg-options {key}: the config has no {key.partition('.')[0]}")
     try:
@@ -64,11 +111,17 @@ def merge_overrides(cfg: Config, options: dict | None) -> None:
 
 
 _CHATTER = re.compile("will be deprecated|is skipped since|is duplicate|is the alias of")
+_BUILDERS = {
+    *("from_cfg", "build_from_cfg", "build_dataloader", "build_optim_wrapper"),
+    *("build_train_loop", "build_param_scheduler", "build_evaluator", "scale_lr"),
+}
 _stock_load = CheckpointLoader.load_checkpoint
 
 
-def _load_without_code(filename: str, *arguments: Any, **options: Any) -> dict:
-    if "://" not in filename:
+def _load_without_code(read: dict, filename: str, *arguments: Any, **options: Any) -> dict:
+    if filename in read:
+        checkpoint = read.pop(filename)
+    elif "://" not in filename:
         checkpoint = read_checkpoint(filename)
     else:
         with naming_failed_download(filename):
@@ -84,42 +137,50 @@ def naming_bad_settings() -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (AssertionError, KeyError, TypeError, ValueError) as error:
+    except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         frames = {frame.name for frame in traceback.extract_tb(error.__traceback__)}
-        if frames.isdisjoint({"build_from_cfg", "build_dataloader", "build_optim_wrapper"}):
+        if frames.isdisjoint(_BUILDERS):
             raise
         cause = " ".join(map(str, error.args)).partition(". Please check")[0]
         raise UserError(f"Correct the config or --cfg-options: {cause}") from error
 
 
 @contextmanager
-def quiet_runner(cfg: Config) -> Iterator[Runner]:
+def quiet_runner(cfg: Config, read: dict[str, dict] | None = None) -> Iterator[Runner]:
     """The stock runner, for use inside another program.
 
     Its full log goes to its file, and only warnings go to standard error. It writes no config,
     shares no state with earlier runners, and reads local checkpoints without running their code.
+
+    Args:
+        read: Checkpoints that are in memory already, by path. Each is removed as it is used.
     """
     cfg = cfg.copy()
     stop_formatting(cfg)
+    if is_distributed() and cfg.get("train_cfg"):  # Testing needs no wrapper round the model.
+        cfg.launcher = "pytorch"
     # Loggers, message hubs and visualisers are global by name.
     cfg.experiment_name = f"run-{uuid.uuid4().hex[:8]}"
     if cfg.get("visualizer"):
         cfg.visualizer = {**cfg.visualizer, "name": cfg.experiment_name}
     with (
         naming_bad_settings(),
-        patch.object(CheckpointLoader, "load_checkpoint", _load_without_code),
+        patch.object(CheckpointLoader, "load_checkpoint", partial(_load_without_code, read or {})),
     ):
         with redirect_stdout(io.StringIO()), patch.object(Runner, "dump_config"):
             runner = Runner.from_cfg(cfg)
         console, *files = runner.logger.handlers
         console.setStream(sys.stderr)
-        console.setLevel(logging.WARNING)
+        console.setLevel(logging.WARNING if is_main_process() else logging.ERROR)
         console.setFormatter(logging.Formatter())
         console.addFilter(lambda record: not _CHATTER.search(record.getMessage()))
+        for handler in files:  # On a full disk it would print a traceback for each line.
+            handler.handleError = lambda record: None
         try:
             yield runner
         finally:
             console.setLevel(logging.CRITICAL)
             for handler in files:
                 runner.logger.removeHandler(handler)
-                handler.close()
+                with suppress(OSError):
+                    handler.close()

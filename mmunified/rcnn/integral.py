@@ -11,6 +11,7 @@ from mmdet.utils import ConfigType, OptConfigType
 from torch import Tensor, nn
 
 from mmunified.errors import UserError
+from mmunified.host.runner import as_list
 from mmunified.rcnn.bbox_head import FastRCNNBBoxHead
 
 THRESHOLDS = (0.5, 0.55, 0.6, 0.65, 0.7, 0.75)
@@ -69,7 +70,7 @@ class IntegralBBoxHead(FastRCNNBBoxHead):
 
     def init_weights(self) -> None:
         super().init_weights()
-        if not any(one["type"] == "Pretrained" for one in _as_list(self.init_cfg)):
+        if not any(one["type"] == "Pretrained" for one in as_list(self.init_cfg)):
             copies = self.fc_cls.weight.data.unflatten(0, (len(self.thresholds), -1))
             copies[1:] = copies[0]  # All start from the same draw.
 
@@ -83,13 +84,8 @@ class IntegralBBoxHead(FastRCNNBBoxHead):
         passes = overlaps[:, None] >= logits.new_tensor(self.thresholds)  # (R, n)
         passes[:, 0] = True  # The assigner may have rescued a box's best poor match.
         own_labels = torch.where(passes, labels[:, None], self.num_classes)
-        return self.loss_cls(logits, own_labels, weights[:, None] * shares), (passes * shares).sum(
-            1
-        )
-
-
-def _as_list(init_cfg: Any) -> list:
-    return init_cfg if isinstance(init_cfg, list) else [init_cfg]
+        loss = self.loss_cls(logits, own_labels, weights[:, None] * shares)
+        return loss, (passes * shares).sum(1)
 
 
 def _overlaps(sample: SamplingResult) -> Tensor:

@@ -1,11 +1,12 @@
 """UniT's learning rate."""
 
-import math
 from typing import Any
 
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
+
+from mmunified.engine.schedule import cosine, scale_rates
 
 
 @HOOKS.register_module()
@@ -24,9 +25,7 @@ class UniTScheduleHook(Hook):
         warmup = min(self.warmup_steps, steps // 4)
         if step < warmup:
             return step / warmup
-        return (1 + math.cos(math.pi * (step - warmup) / (steps - warmup))) / 2
+        return cosine((step - warmup) / (steps - warmup))
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        factor = self.factor(runner.iter, runner.max_iters)
-        for group in runner.optim_wrapper.optimizer.param_groups:
-            group["lr"] = factor * group.setdefault("initial_lr", group["lr"])
+        scale_rates(runner.optim_wrapper, self.factor(runner.iter, runner.max_iters))

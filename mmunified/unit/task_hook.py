@@ -7,8 +7,7 @@ from mmengine.runner import Runner
 from torch import Tensor
 
 from mmunified.engine import FineTuneHook
-from mmunified.engine.class_layout import class_tensors
-from mmunified.engine.fine_tune import in_old_spelling
+from mmunified.engine.fine_tune import carry_classes, in_old_spelling
 from mmunified.errors import UserError, listing
 from mmunified.host.runner import bare_model, is_resuming, is_training
 from mmunified.host.safe_config import config_text
@@ -74,7 +73,7 @@ class UniTTaskHook(FineTuneHook):
                     "give the data set the checkpoint's, or start a new run from its weights"
                 )
             if new != old:
-                _carry_outputs(state, model, name, old, new)
+                carry_classes(state, model, old, new, f"tasks.{name}.")
         # The classes are settled. The parent resets, or refuses, whatever still does not fit.
         super().after_load_checkpoint(runner, {"state_dict": state})
 
@@ -130,12 +129,3 @@ def _rearrange(state: State, model: UniT, old_names: list[str]) -> dict[str, str
     }
     state.update(moved)
     return sources
-
-
-def _carry_outputs(state: State, model: UniT, name: str, old: list[str], new: list[str]) -> None:
-    """Gives each class or answer of a task the output that it had under its name."""
-    own = model.state_dict()
-    for key, (layout, axis) in class_tensors(model).items():
-        if key.startswith(f"tasks.{name}.") and key in state:
-            merged = layout.carry(state[key], own[key], axis, old, new)
-            state[key] = own[key] if merged is None else merged

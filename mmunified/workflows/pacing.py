@@ -8,6 +8,7 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from mmengine.config import Config
+from mmengine.dist import all_gather_object
 from mmengine.runner import Runner
 
 from mmunified.errors import UserError
@@ -23,13 +24,13 @@ def epochs_within(cfg: Config, deadline: float) -> int:
     cfg = copy.deepcopy(cfg)
     with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
         # Long enough that a passing stall does not set the pace of a long run.
-        trial = float(np.clip(0.03 * (deadline - time.monotonic()), 2, 15))
+        trial = _slowest(float(np.clip(0.03 * (deadline - time.monotonic()), 2, 15)))
         first_epoch, epoch = _epoch_seconds(runner, trial)
         validation = _validation_seconds(runner) + _saving_seconds(runner)
         # A hook that works before the first step declares how long.
         hooks = [hook for hook in runner.hooks if hasattr(hook, "expected_seconds")]
         opening = first_epoch - epoch + sum(hook.expected_seconds(runner) for hook in hooks)
-    left = _MARGIN * (deadline - time.monotonic() - _CLOSING_SECONDS) - opening
+    left = -_slowest(opening - _MARGIN * (deadline - time.monotonic() - _CLOSING_SECONDS))
     epochs = int(max(left / (epoch + validation), (left - VALIDATIONS * validation) / epoch))
     if epochs < 1:
         raise UserError(
@@ -37,6 +38,11 @@ def epochs_within(cfg: Config, deadline: float) -> int:
             "here: raise --minutes, or lower --size"
         )
     return epochs
+
+
+def _slowest(seconds: float) -> float:
+    """Ranks must take the same steps, and make the same plan."""
+    return max(all_gather_object(seconds))
 
 
 def _seconds(work: Callable[[], object], at_least: float) -> float:
@@ -47,7 +53,7 @@ def _seconds(work: Callable[[], object], at_least: float) -> float:
         work()
         if torch.cuda.is_available():
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
+        times.append(_slowest(time.perf_counter() - start))
     return float(np.median(times))
 
 

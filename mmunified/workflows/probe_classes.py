@@ -19,9 +19,9 @@ from mmunified.cpc.datasets import ResizedImages
 from mmunified.cpc.few_labels import FewLabelRecipe, apply, preprocessed, train_classifier
 from mmunified.cpc.folder import ImageFolder, Picture
 from mmunified.cpc.probes import knn_probe, linear_probe
-from mmunified.cpc.steps import seed_torch
 from mmunified.data.files import fold
 from mmunified.deploy.stored import StoredModel
+from mmunified.engine.steps import seed_all
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.workflows import settings
 from mmunified.workflows.pretraining import began_from_weights, image_size
@@ -71,7 +71,7 @@ class ClassificationTrial:
         self.known, self.known_labels = self._load(known, classes)
         self.scored, self.scored_labels = self._load(scored, classes)
         self.labels = self.known_labels[:, None].tolist()
-        seed_torch(0)
+        seed_all(0)
         self.encoder = self._with_statistics(stored.build().to(get_device()).train())
         if began_from_weights(stored):
             print(
@@ -90,7 +90,7 @@ class ClassificationTrial:
         """The same network with random weights."""
         cfg = copy.deepcopy(self.cfg)
         settings.drop_pretrained(cfg)
-        seed_torch(seed)
+        seed_all(seed)
         with DefaultScope.overwrite_default_scope("mmdet"):
             encoder = MODELS.build(cfg.model).to(get_device())
         with patch.object(BaseModule, "_dump_init_info"):  # which would log every tensor

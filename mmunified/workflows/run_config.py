@@ -1,23 +1,25 @@
 """The config of a `mmunified train` run, and its file `config.py`."""
 
 import os
-import sys
 from pathlib import Path
 from unittest.mock import patch
 
 from mmengine.config import Config
+from mmengine.dist import get_world_size
 
 from mmunified.engine import BestAndLastCheckpointHook
 from mmunified.engine.fine_tune import is_encoder
+from mmunified.engine.progress import say
+from mmunified.engine.saving import replacing
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.configs import config_root
+from mmunified.host.runner import as_list
 from mmunified.host.safe_config import config_text, parse_config
 from mmunified.unit.folders import adopt_network
 from mmunified.workflows import settings
 from mmunified.workflows.jobs import Data, job_for
 from mmunified.workflows.own_data import DATA_VARIABLE
-from mmunified.workflows.writing import writing_to
 from mmunified.workflows.zoo import load_config
 
 _HEADER = "# Written by `mmunified train`, which reads it again on --resume.\n"
@@ -26,7 +28,7 @@ _HEADER = "# Written by `mmunified train`, which reads it again on --resume.\n"
 def _load(model: str | Path, data: str | Path) -> Config:
     with patch.dict(os.environ, {DATA_VARIABLE: str(data)}):  # for a *_custom.py config
         cfg = load_config(model)
-    imports = settings.as_list(cfg.get("custom_imports", {}).get("imports"))
+    imports = as_list(cfg.get("custom_imports", {}).get("imports"))
     cfg.custom_imports = {"imports": list(dict.fromkeys(["mmunified", *imports]))}
     return cfg
 
@@ -39,7 +41,9 @@ def new_config(
     scratch: bool,
     batch_size: int | None,
     seed: int,
+    read: dict[str, dict] | None = None,
 ) -> tuple[Config, Data]:
+    """``read`` is given the checkpoint of ``weights``, for ``quiet_runner``."""
     cfg = _load(model, data)
     if cfg.get("train_cfg", {}).get("type") == "MultiTaskTrainLoop":
         raise UserError(f"{model} names its own data sets: run `mim train mmdet {model}`")
@@ -54,33 +58,47 @@ def new_config(
         cfg.train_dataloader.batch_size = batch_size
     scaling = cfg.get("auto_scale_lr")
     if scaling and "schedule" not in hooks:  # mmdet's rates are set for 8 GPUs; YOLOR's adapt.
-        scaling.enable |= cfg.train_dataloader.batch_size < scaling.base_batch_size
+        batch = cfg.train_dataloader.batch_size * get_world_size()
+        scaling.enable |= batch < scaling.base_batch_size
     if size:
         job.set_size(cfg, size)
     if scratch:
         settings.drop_pretrained(cfg)
         settings.unfreeze(cfg)
     if weights:
-        _start_from(cfg, Path(weights).absolute())
+        path, read = os.path.abspath(weights), {} if read is None else read
+        read[path] = read_checkpoint(path)
+        _start_from(cfg, path, read[path].get("meta", {}))
     found = job.use_data(cfg, data)
     found.split("train")  # raises if there is none
     return cfg, found
 
 
-def _start_from(cfg: Config, weights: Path) -> None:
-    meta = read_checkpoint(weights).get("meta", {})
+def _start_from(cfg: Config, weights: str, meta: dict) -> None:
     if adopt_network(cfg, meta):
-        print("The network and optimiser are those of the checkpoint", file=sys.stderr)
+        say("The network and optimiser are those of the checkpoint")
     if not is_encoder(meta):
         settings.drop_pretrained(cfg)
     elif cfg.model.get("backbone", {}).get("init_cfg"):  # The other parts keep their own.
         cfg.model.backbone.init_cfg = None
-    cfg.load_from = str(weights)
+    cfg.load_from = weights
 
 
 def set_epochs(cfg: Config, epochs: int, data: Data) -> None:
     steps = settings.steps_per_epoch(cfg, len(data.split("train")))
     settings.set_epochs(cfg, epochs, steps)
+
+
+def check_run(cfg: Config) -> None:
+    """Refuses settings under which a run would fail late, or leave no best.pth."""
+    if not cfg.get("val_cfg"):
+        raise UserError("best.pth is chosen by validation, so val_cfg cannot be None")
+    length = "max_iters" if "max_iters" in cfg.train_cfg else "max_epochs"
+    for key in {length, "val_interval"} & cfg.train_cfg.keys():
+        if not isinstance(cfg.train_cfg[key], int | float) or cfg.train_cfg[key] < 1:
+            raise UserError(f"train_cfg.{key}={cfg.train_cfg[key]}: set it to 1 or more")
+    if cfg.train_cfg.get("val_begin", 1) > cfg.train_cfg.get(length, 1):
+        raise UserError("best.pth is chosen by validation: lower train_cfg.val_begin")
 
 
 def stored_config(path: Path, model: str | Path, data: str | Path) -> Config:
@@ -103,5 +121,5 @@ def is_foreign(path: Path) -> bool:
 
 
 def write_config(cfg: Config, path: Path) -> None:
-    with writing_to(path):
-        path.write_text(_HEADER + config_text(cfg), "utf-8")
+    with replacing(path) as partial:
+        partial.write_text(_HEADER + config_text(cfg), "utf-8")

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from mmdet.registry import TRANSFORMS
 from mmengine.config import Config
+from mmengine.dist import get_world_size
 
 from mmunified.errors import UserError
-from mmunified.host.runner import merge_overrides
+from mmunified.host.runner import as_list, merge_overrides
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 VALIDATIONS = 10  # in a run
@@ -29,11 +30,6 @@ def components(settings: Any) -> Iterator[dict]:
     if isinstance(settings, list | tuple):
         for item in settings:
             yield from components(item)
-
-
-def as_list(settings: Any) -> list:
-    """MMEngine takes one component or a list of them."""
-    return list(settings) if isinstance(settings, list | tuple) else [settings] if settings else []
 
 
 def set_size(cfg: Config, size: int) -> None:
@@ -71,7 +67,7 @@ def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:
 
 
 def steps_per_epoch(cfg: Config, images: int) -> int:
-    return math.ceil(images / cfg.train_dataloader.batch_size)
+    return math.ceil(images / (cfg.train_dataloader.batch_size * get_world_size()))
 
 
 def set_default_length(cfg: Config, default: Any, images: int) -> None:
@@ -126,7 +122,8 @@ def set_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:
 def limit_workers(cfg: Config) -> None:
     """No more loader processes than suit this machine: without a GPU they slow the network."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    most = cores - 1 if torch.cuda.is_available() else cores // 8
+    cores //= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # torchrun's ranks on this machine
+    most = max(cores - 1, 0) if torch.cuda.is_available() else cores // 8
     for loader in filter(None, map(cfg.get, LOADERS)):
         workers = min(most, loader.get("num_workers", most))
         loader.update(num_workers=workers, persistent_workers=workers > 0)

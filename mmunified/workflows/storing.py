@@ -3,11 +3,11 @@
 import os
 from pathlib import Path
 
-import torch
 from mmengine.config import Config
 from torch import Tensor
 
 from mmunified.engine.checkpoint_hook import FORMAT_KEY, FORMAT_VERSION
+from mmunified.engine.saving import replacing, save_checkpoint
 from mmunified.errors import UserError
 from mmunified.host.safe_config import config_text
 
@@ -30,18 +30,11 @@ def write_checkpoint(
     imports = {"custom_imports": {"imports": ["mmunified"]}, "default_scope": "mmdet"}
     text, config_path = config_text({**imports, **cfg}), path.with_suffix(".py")
     meta = {**meta, "cfg": text, FORMAT_KEY: FORMAT_VERSION}
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    with replacing(config_path) as partial:
+        partial.write_text(text, "utf-8")
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with partial.open("wb") as file:
-                torch.save({"meta": meta, "state_dict": state_dict}, file)
-            config_path.write_text(text, "utf-8")
-            os.replace(partial, path)
-        except BaseException:
-            partial.unlink(missing_ok=True)
-            config_path.unlink(missing_ok=True)
-            raise
-    except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter.
-        raise UserError(f"Cannot write {path}: {error}. Choose another place") from error
+        save_checkpoint({"meta": meta, "state_dict": state_dict}, path)
+    except BaseException:
+        config_path.unlink()
+        raise
     return {"checkpoint": str(path), "config": str(config_path)}

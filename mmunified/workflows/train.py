@@ -1,13 +1,16 @@
 """`mmunified train`: builds a config for a user's data, and hands it to MMEngine's runner."""
 
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from mmengine.config import Config
+from mmengine.dist import barrier, is_main_process
 
-from mmunified.engine import ProgressBarHook
-from mmunified.engine.checkpoint_hook import RUN_FILES
+from mmunified.engine.progress import ProgressBarHook, say
+from mmunified.engine.run_folder import BEST, LAST, RUN_FILES, claim, set_aside
+from mmunified.engine.saving import FULL_DISK, write_error
 from mmunified.errors import UserError
 from mmunified.host.runner import quiet_runner
 from mmunified.workflows import run_config, settings
@@ -38,43 +41,38 @@ def train(
     """
     start = time.monotonic()
     out = Path(out).absolute()
-    resuming = resume and (out / "last.pth").exists()
+    read: dict[str, dict] = {}
+    resuming = resume and (out / LAST).exists()
     if resuming:
         cfg = run_config.stored_config(out / "config.py", model, data)
-        _say(f"Resuming {out / 'last.pth'} with the settings in {out / 'config.py'}")
+        say(f"Resuming {out / LAST} with the settings in {out / 'config.py'}")
     else:
+        _check_unused(out, resume)
         if resume:
-            _say(f"{out} has no last.pth to resume: starting anew, with this command's options")
-        elif any((out / name).exists() for name in RUN_FILES):
-            raise UserError(f"{out} holds an earlier run: add --resume, or choose another --out")
-        if run_config.is_foreign(out / "config.py"):
-            raise UserError(f"{out / 'config.py'} would be overwritten: choose another --out")
-        cfg, found = run_config.new_config(model, data, size, weights, scratch, batch_size, seed)
-        _say(found.report())
+            say(f"{out} has no {LAST} to resume: starting anew, with this command's options")
+        cfg, found = run_config.new_config(
+            model, data, size, weights, scratch, batch_size, seed, read
+        )
+        say(found.report())
         if proposals:
             use_proposals(cfg, proposals)
         if epochs:
             run_config.set_epochs(cfg, epochs, found)
         settings.merge_options(cfg, cfg_options)
-        if not cfg.get("val_cfg"):
-            raise UserError("best.pth is chosen by validation, so val_cfg cannot be None")
+        run_config.check_run(cfg)
         if minutes:
             epochs = epochs_within(cfg, start + 60 * minutes)
             run_config.set_epochs(cfg, epochs, found)
-    planned, best_epoch = _run(cfg, out, resuming)
-
-    best, validated = out / "best.pth", cfg.val_dataloader.dataset
-    job_for(cfg).draw_samples(best, cfg, out / "samples.jpg")
-    validation = evaluate(
-        best,
-        data,
-        validated.split,
-        out=out / "report.html",
-        curves_from=out / "last.pth",
-        proposals=validated.get("proposal_file"),
-    )
+    with _working_in(out):
+        if is_main_process():
+            if not resuming:
+                _check_unused(out, resume)  # Another run may have come and gone since.
+                _spare_earlier_results(out)
+            run_config.write_config(cfg, out / "config.py")
+        planned, best_epoch = _run(cfg, out, resuming, read)
+        validation = _report(cfg, out, data)
     return {
-        "checkpoint": str(best),
+        "checkpoint": str(out / BEST),
         "config": str(out / "config.py"),
         "curves": str(out / "curves.png"),
         "report": str(out / "report.html"),
@@ -86,18 +84,56 @@ def train(
     }
 
 
-def _say(message: str) -> None:
-    print(message, file=sys.stderr)
+def _check_unused(out: Path, resume: bool) -> None:
+    if not resume and any((out / name).exists() for name in RUN_FILES):
+        raise UserError(f"{out} holds an earlier run: add --resume, or choose another --out")
+    if run_config.is_foreign(out / "config.py"):
+        raise UserError(f"{out / 'config.py'} would be overwritten: choose another --out")
 
 
-def _run(cfg: Config, out: Path, resuming: bool) -> tuple[int, int]:
+def _spare_earlier_results(out: Path) -> None:
+    if any((out / name).exists() for name in RUN_FILES):
+        aside = set_aside(out, [*RUN_FILES, "config.py"], time.strftime("%Y%m%d_%H%M%S"))
+        say(f"Moved an earlier run's results to {aside}")
+
+
+@contextmanager
+def _working_in(out: Path) -> Iterator[None]:
+    barrier()  # Every rank has now seen the folder as it was.
+    lock = claim(out) if is_main_process() else None
+    try:
+        yield
+    except OSError as error:  # The log and the report may be the first to find the disk full.
+        if error.errno not in FULL_DISK:
+            raise
+        raise write_error(Path(error.filename or out), error) from error
+    finally:
+        if lock:
+            lock.release(force=True)
+
+
+def _run(cfg: Config, out: Path, resuming: bool, read: dict[str, dict]) -> tuple[int, int]:
     """Trains, and returns the number of epochs and the best one."""
-    run_config.write_config(cfg, out / "config.py")
     run = Config({**cfg.to_dict(), "work_dir": str(out)}, format_python_code=False)
     if resuming:
         settings.drop_pretrained(run)
-        run.update(resume=True, load_from=str(out / "last.pth"))
-    with quiet_runner(run) as runner:
+        run.update(resume=True, load_from=str(out / LAST))
+    with quiet_runner(run, read) as runner:
         runner.register_hook(ProgressBarHook())
         runner.train()
+    barrier()
     return runner.max_epochs, runner.message_hub.get_info("best_epoch")
+
+
+def _report(cfg: Config, out: Path, data: str | Path) -> dict:
+    if is_main_process():
+        job_for(cfg).draw_samples(out / BEST, cfg, out / "samples.jpg")
+    validated = cfg.val_dataloader.dataset
+    return evaluate(
+        out / BEST,
+        data,
+        validated.split,
+        out=out / "report.html",
+        curves_from=out / LAST,
+        proposals=validated.get("proposal_file"),
+    )

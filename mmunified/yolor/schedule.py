@@ -1,12 +1,12 @@
 """YOLOR's training schedule."""
 
-import math
 from typing import Any
 
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
+from mmunified.engine.schedule import cosine
 from mmunified.yolor.mosaic_dataset import MosaicDataset
 
 
@@ -66,7 +66,7 @@ class YOLORScheduleHook(Hook):
         warmth = min(1.0, runner.iter / warmup) if warmup else 1.0
         within = 0 if self.by_epoch else batch_idx / len(runner.train_dataloader)
         done = (runner.epoch + within) / runner.max_epochs
-        ratio = _between(self.final_ratio, 1, (1 + math.cos(math.pi * done)) / 2)
+        ratio = _between(self.final_ratio, 1, cosine(done))
         decay_ratio = self._accumulate(runner, warmth)
         for group in runner.optim_wrapper.optimizer.param_groups:
             start = self.warmup_bias_ratio if group.get("role") == "biases" else 0

@@ -14,7 +14,8 @@ from commands import refusal, result
 from mmunified.cpc.crops import default_grid
 from mmunified.cpc.datasets import image_paths
 from mmunified.cpc.pretrainer import Pretrainer
-from mmunified.data.images import find_images, inspect_image
+from mmunified.data.images import find_images
+from mmunified.data.inspection import inspect_image
 from mmunified.data.synthetic import write_shapes
 from mmunified.engine.checkpoint_hook import trained_on
 from mmunified.errors import UserError
@@ -250,7 +251,7 @@ def test_minutes_pay_for_the_pretraining_too(data, tmp_path):
     [
         (dict(unlabelled="absent"), "'absent' does not exist"),
         (dict(grid=dict(span=40)), "twice the patch"),
-        (dict(optimizer=dict(lr=1e30)), r"not finite at step 2.*train.\d+\.jpg"),
+        (dict(optimizer=dict(lr=1e30)), r"not finite at step 2 of CPC.*train.\d+\.jpg"),
         (dict(batch_size=0), "batch_size"),
     ],
 )

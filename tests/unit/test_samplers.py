@@ -11,20 +11,20 @@ from mmunified.unit.data import TaskBatchSampler, TaskMixSampler
 SPANS = {"few": range(5), "many": range(5, 105)}
 
 
-def carrier(rank=0, world_size=1):
+def carrier(rank=0, world_size=1, seed=0):
     paired = SimpleNamespace(groups=lambda: [[0, 1, 2], [3], [4]])
     dataset = SimpleNamespace(spans=lambda: SPANS, tasks={"few": paired, "many": None})
-    return SimpleNamespace(dataset=dataset, seed=0, rank=rank, world_size=world_size)
+    return SimpleNamespace(dataset=dataset, seed=seed, rank=rank, world_size=world_size)
 
 
-def mix(steps, batch_size=4, seed=0, accumulated=1, **ranks):
-    sampler = TaskMixSampler({"many": 3}, sampler=carrier(**ranks), batch_size=batch_size)
-    sampler.plan(steps, seed, accumulated)
-    return sampler
+def mix(steps, batch_size=4, accumulated=1, **settings):
+    sampler = TaskMixSampler({"many": 3}, sampler=carrier(**settings), batch_size=batch_size)
+    sampler.plan(steps.stop, accumulated)
+    return sampler.from_step(steps.start)
 
 
 def test_one_task_per_step_by_the_ratios_and_each_set_cycles_by_itself():
-    batches = [[index for index, _ in batch] for batch in mix(range(4000))]
+    batches = list(mix(range(4000)))
     assert all(len({index < 5 for index in batch}) == 1 for batch in batches)
     assert Counter(batch[0] < 5 for batch in batches)[True] == pytest.approx(1000, abs=80)
     for span in SPANS.values():
@@ -47,7 +47,7 @@ def test_a_late_start_or_a_longer_run_has_the_same_order():
 
 
 def test_accumulated_steps_share_a_task():
-    few = [batch[0][0] < 5 for batch in mix(range(90), accumulated=3)]
+    few = [batch[0] < 5 for batch in mix(range(90), accumulated=3)]
     assert few[::3] == few[1::3] == few[2::3] and len(set(few)) == 2
 
 

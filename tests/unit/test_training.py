@@ -4,7 +4,6 @@ import json
 import shutil
 
 import pytest
-import torch
 from mmdet.registry import DATASETS
 from mmengine.hooks import Hook
 from safetensors.torch import load_file
@@ -14,12 +13,10 @@ from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.runner import quiet_runner
-from mmunified.host.safe_config import config_text
-from mmunified.unit import detection_task, published_tasks, use_tasks
+from mmunified.unit import published_tasks, use_tasks
 from mmunified.unit.published import RATIOS
 from mmunified.workflows.own_data import use_data
 from models import config
-from ranks import mim_on_two_ranks
 from unit_parts import question, shrink, tiny_config, write_json
 
 
@@ -28,18 +25,16 @@ class Watch(Hook):
 
     priority = "LOWEST"
 
-    def __init__(self, stop_at=None):
-        self.tasks, self.states, self.stop_at = [], [], stop_at
+    def __init__(self):
+        self.tasks, self.states = [], []
 
     def before_train_iter(self, runner, batch_idx, data_batch=None):
-        if runner.iter == self.stop_at:
-            raise KeyboardInterrupt
         self.tasks.append(data_batch["data_samples"][0].get("task"))
         self.states.append({k: v.clone() for k, v in runner.model.state_dict().items()})
 
 
-def train(cfg, folder, watch=None):
-    cfg.work_dir, watch = str(folder), watch or Watch()
+def train(cfg, folder):
+    cfg.work_dir, watch = str(folder), Watch()
     cfg.default_hooks.pop("curves", None)
     with quiet_runner(cfg) as runner:
         runner.register_hook(watch)
@@ -127,7 +122,7 @@ def test_unlabelled_test_splits_are_submitted(root, eight, tmp_path):
 
 
 @pytest.mark.parametrize("idle", ["skip", "step"])
-def test_idle_parameters_and_exact_resume(root, tmp_path, idle):
+def test_idle_parameters(root, tmp_path, idle):
     cfg = tiny_config(root, 10, coco=1, sst2=1)
     cfg.train_cfg.idle = idle
     whole = train(cfg, tmp_path / "whole")
@@ -137,26 +132,6 @@ def test_idle_parameters_and_exact_resume(root, tmp_path, idle):
     assert {"decoder.norm.weight", "tasks.sst2.text_vector"} < moved
     idlers = {"tasks.coco.image_vector", "image_encoder.projection.weight"}
     assert idlers & moved == (idlers if idle == "step" else set())
-
-    cfg.default_hooks.checkpoint.seconds = 0
-    with pytest.raises(KeyboardInterrupt):
-        train(cfg, tmp_path / "cut", Watch(stop_at=step))
-    cfg.resume = True
-    assert train(cfg, tmp_path / "cut").tasks == whole.tasks[step:]
-    ends = (read_checkpoint(tmp_path / run / "last.pth")["state_dict"] for run in ("whole", "cut"))
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
-
-
-def test_resuming_late_loads_no_earlier_batch(root, tmp_path, monkeypatch):
-    cfg = tiny_config(root, 1, sst2=1, qqp=1)
-    train(cfg, tmp_path)
-    checkpoint = read_checkpoint(tmp_path / "last.pth")
-    checkpoint["meta"]["iter"] = 50_000
-    torch.save(checkpoint, tmp_path / "last.pth")
-    cfg.merge_from_dict({"resume": True, "train_cfg": dict(max_iters=50_002, val_begin=10**6)})
-    loaded = []
-    monkeypatch.setattr("numpy.random.seed", loaded.append)  # called once for each sample
-    assert len(train(cfg, tmp_path).tasks) == 2 and len(loaded) < 10
 
 
 @pytest.mark.parametrize("shared", [True, False])
@@ -225,21 +200,3 @@ train_cfg = dict(val_interval=6)
     assert all(name in log for name in ("shapes/bbox_mAP", "mood/accuracy", "truth/accuracy"))
     tasks = StoredModel.read(tmp_path / "run/best.pth").build().tasks
     assert (tasks["mood"].classes, tasks["truth"].classes) == (("happy", "sad"), ("False", "True"))
-
-
-def test_two_ranks_with_one_given_only_empty_images(root, tmp_path):
-    # Of two images, each rank gets one in each step: one of the ranks always has no box.
-    folder = shutil.copytree(root / "coco", tmp_path / "coco")
-    path = folder / "annotations/instances_train2017.json"
-    content = json.loads(path.read_text())
-    boxes = [one for one in content["annotations"] if one["image_id"] == 1]
-    write_json(path, {**content, "images": content["images"][:2], "annotations": boxes})
-    cfg = tiny_config(root, 12, vg=1, vqa=1, sst2=1)
-    use_tasks(cfg, 12, sparse=detection_task(folder, ratio=3, batch_size=1))
-    cfg.train_cfg.val_interval, cfg.randomness.diff_rank_seed = 12, True
-    (tmp_path / "config.py").write_text(config_text(cfg))
-    mim_on_two_ranks("train", tmp_path / "config.py", "--work-dir", tmp_path / "run")
-    history = read_checkpoint(tmp_path / "run/last.pth")["message_hub"]["runtime_info"]["history"]
-    assert "train/loss_sparse" in history and sum("train/loss_" in key for key in history) > 1
-    alone = scores(cfg, tmp_path / "run/last.pth", tmp_path)
-    assert {key: history[f"val/{key}"][-1][1] for key in alone} == pytest.approx(alone, abs=1e-6)

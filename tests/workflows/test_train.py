@@ -101,7 +101,7 @@ def test_weights_of_another_model_are_refused(trained, shapes, tmp_path):
 def test_an_interrupted_run_resumes_with_its_own_schedule(shapes, tmp_path, monkeypatch):
     def interrupt(hook, runner):
         if runner.epoch == 2:
-            hook._save_last(runner)
+            hook._save(runner, "last.pth")
             raise KeyboardInterrupt
 
     command = ["train", "yolor-tiny", "--data", shapes, "--out", tmp_path, "--size", 64]

@@ -10,11 +10,6 @@ from mmdet.registry import DATA_SAMPLERS
 from mmunified.errors import UserError, check_choice
 
 
-def seed_of(*numbers: int) -> int:
-    """A seed that is unrelated to that of any other numbers."""
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0])
-
-
 @DATA_SAMPLERS.register_module()
 class TaskBatchSampler:
     """For testing: each row of each task once, on one rank.
@@ -73,31 +68,31 @@ class TaskMixSampler(TaskBatchSampler):
             raise UserError(f"ratios={ratios}: give numbers from 0, and at least one above it")
         self.shares = weights / weights.sum()
         one_pass = sum(-(-len(span) // self.sizes[name]) for name, span in self.spans.items())
-        self.plan(range(one_pass), self.sampler.seed)
+        self.plan(one_pass)
 
-    def plan(self, steps: range, seed: int, accumulated: int = 1) -> None:
-        """Sets the steps to yield. ``accumulated`` steps make one update, and so share a task."""
-        self.steps, self.seed, self.accumulated = steps, seed, accumulated
+    def plan(self, steps: int, accumulated: int = 1) -> None:
+        """Sets the run's length. ``accumulated`` steps make one update, and so share a task."""
+        self.steps, self.accumulated = steps, accumulated
 
     def __iter__(self) -> Iterator[list]:
-        names, start, world = list(self.spans), self.steps.start, self.sampler.world_size
-        draws = np.random.default_rng(self.seed).choice(len(names), self.steps.stop, p=self.shares)
-        draws = draws[np.arange(self.steps.stop) // self.accumulated]
+        return self.from_step(0)
+
+    def from_step(self, start: int) -> Iterator[list]:
+        names, seed, world = list(self.spans), self.sampler.seed, self.sampler.world_size
+        draws = np.random.default_rng(seed).choice(len(names), self.steps, p=self.shares)
+        draws = draws[np.arange(self.steps) // self.accumulated]
         taken = np.bincount(draws[:start], minlength=len(names)).tolist()  # batches of each task
 
         @lru_cache(maxsize=2 * len(names))
         def order(task: int, cycle: int) -> np.ndarray:
-            rng = np.random.default_rng(seed_of(self.seed, task, cycle))
+            rng = np.random.default_rng([seed, task, cycle, 1])
             return rng.permutation(len(self.spans[names[task]]))
 
         for task in draws[start:].tolist():
             span, size = self.spans[names[task]], self.sizes[names[task]] * world
             places = range(taken[task] * size, (taken[task] + 1) * size)[self.sampler.rank :: world]
             taken[task] += 1
-            yield [
-                (span[order(task, n // len(span))[n % len(span)]], seed_of(self.seed, task, n, 1))
-                for n in places
-            ]
+            yield [span[order(task, n // len(span))[n % len(span)]] for n in places]
 
     def __len__(self) -> int:
-        return self.steps.stop
+        return self.steps
