@@ -1,9 +1,22 @@
 """The `mmunified` command. Importing the package takes seconds, so arguments are parsed first."""
 
+import gc
 import os
 import runpy
 import sys
 from importlib.util import find_spec
+
+
+def _import_package() -> None:
+    """Its million objects stay to the end, so the garbage collector need never visit them."""
+    gc.disable()
+    # If it is installed, mmdet imports it, and with it pandas, only to colour tracks.
+    sys.modules["seaborn"] = None  # type: ignore[assignment]
+    import mmunified  # noqa: F401
+
+    del sys.modules["seaborn"]
+    gc.freeze()
+    gc.enable()
 
 
 def main() -> None:
@@ -21,6 +34,7 @@ def main() -> None:
         chosen = [str(index)] if visible is None else visible.split(",")[index : index + 1]
         os.environ["CUDA_VISIBLE_DEVICES"] = "".join(chosen)
 
+    _import_package()
     from mmunified.cli.main import run
 
     sys.exit(run(arguments))
