@@ -11,8 +11,8 @@ from mmengine.optim import AmpOptimWrapper, OptimWrapper
 from torch import Tensor, nn
 
 from mmunified.errors import check_choice
-from mmunified.host.memory import keep_freed_memory
 from mmunified.host.half_precision import guard
+from mmunified.host.memory import keep_freed_memory
 
 GradScaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)  # moved in PyTorch 2.3
 
