@@ -22,6 +22,7 @@ from mmunified.host.safe_globals import SAFE_GLOBALS, UnsafeContent
 _ZIP_MAGIC = b"PK\x03\x04"
 # The format before torch 1.6, which much of mmdet's model zoo has, opens with a pickled number.
 _OLD_MAGIC = torch.serialization.MAGIC_NUMBER.to_bytes(10, "little")
+_MOST_REPEATED_BYTES = 2**20
 
 
 def _plain_dtype(code: str, *flags: bool) -> np.dtype:
@@ -42,6 +43,14 @@ def _empty_array(*placeholders: object) -> np.ndarray:
     return np.empty(0)
 
 
+def _stored_tensor(*parts: Any) -> torch.Tensor:
+    """With strides of 0, a few bytes could stand for a tensor that fills memory once it is read."""
+    tensor = torch._utils._rebuild_tensor_v2(*parts)
+    if tensor.nbytes > max(tensor.untyped_storage().nbytes(), _MOST_REPEATED_BYTES):
+        raise pickle.UnpicklingError("a tensor is larger than its data")
+    return tensor
+
+
 _DATA_GLOBALS: dict[str, Any] = {
     **SAFE_GLOBALS,
     "numpy.dtype": _plain_dtype,
@@ -58,7 +67,7 @@ _DATA_GLOBALS: dict[str, Any] = {
     "torch.Size": torch.Size,
     "torch.device": torch.device,
     "torch._utils._rebuild_parameter": torch._utils._rebuild_parameter,
-    "torch._utils._rebuild_tensor_v2": torch._utils._rebuild_tensor_v2,
+    "torch._utils._rebuild_tensor_v2": _stored_tensor,
     **{str(value): value for value in vars(torch).values() if type(value) is torch.dtype},
 }
 

@@ -4,7 +4,9 @@ MMEngine accepts only a fixed list of packages there, and would stamp the packag
 inherited components as their scope, while ours live in mmdet's.
 """
 
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from mmengine.config import Config
 
@@ -17,6 +19,17 @@ def config_root() -> Path:
     """The configs folder: inside the package in a wheel, beside it in a checkout."""
     package = Path(__file__).resolve().parents[1]
     return package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+
+
+def components(settings: Any) -> Iterator[dict]:
+    """Every dict in nested settings, outermost first."""
+    if isinstance(settings, dict):
+        yield settings
+    if isinstance(settings, Config | Mapping):
+        settings = list(settings.values())
+    if isinstance(settings, list | tuple):
+        for item in settings:
+            yield from components(item)
 
 
 def _get_cfg_path(cfg_path: str, filename: str) -> tuple[str, str | None]:

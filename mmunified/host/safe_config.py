@@ -1,4 +1,4 @@
-"""Configs as data. MMEngine runs a config's text, and calls whatever its `type` names."""
+"""Configs as data. MMEngine would run their text."""
 
 import ast
 import keyword
@@ -7,47 +7,23 @@ import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import mmcv.ops
-import mmdet.registry
-import mmengine.registry
 import numpy as np
 from mmengine.config import Config
 from mmengine.config.config import BASE_KEY, RESERVED_KEYS
 
 from mmunified.errors import UserError
+from mmunified.host.safe_settings import check_types, confined
 
 _LINE_LENGTH = 100
 _INDENT = "    "
 
-# Settings that the host looks up in a registry, which resolves a dotted name to any callable.
-_REGISTRY_KEYS = {
-    *("type", "constructor", "runner_type", "resize_type", "conv_type", "ema_type"),
-    *("padding_mode", "collate_fn", "auto_wrap_policy", "param_init_fn", "check_fn"),
-}
-# Their values that are in no registry: RoI layers, NMS (which mmcv eval()s), clipping and padding.
-_UNREGISTERED_NAMES = {
-    *(name for name in mmcv.ops.__all__ if "RoI" in name),
-    *("nms", "soft_nms", "nms_rotated", "norm", "value"),
-    *("zeros", "circular", "constant", "edge", "symmetric"),
-}
-# The host imports a scope as a package, and eval()s a tracker's warp mode.
-_SCOPES = ("mmdet", "mmengine")
-_CHOICES = {
-    "_scope_": _SCOPES,
-    "default_scope": _SCOPES,
-    "warp_mode": tuple(
-        f"cv2.MOTION_{name}" for name in ("TRANSLATION", "EUCLIDEAN", "AFFINE", "HOMOGRAPHY")
-    ),
-}
-# The host's data sets and metrics unpickle these files, and read YAML with the unsafe loader.
-_FILE_KEY_ENDINGS = ("_file", "_ann")
-_EXECUTABLE_SUFFIXES = (".pkl", ".pickle", ".npy", ".np", ".yaml", ".yml")
 
+def parse_config(text: str, only: Collection[str] | None = None, vouched: Any = ()) -> Config:
+    """Read `Config.pretty_text` or `config_text` without running it, and drop `custom_imports`.
 
-def parse_config(text: str, only: Collection[str] | None = None) -> Config:
-    """Read `Config.pretty_text` or `config_text` without running it.
-
-    Drops `custom_imports` and, with `only`, every other top-level setting that it does not name.
+    Args:
+        only: For a trained model: keeps these top-level settings alone, `confined`.
+        vouched: As for `check_types`.
     """
     try:
         settings = dict(_assignment(statement) for statement in ast.parse(text).body)
@@ -57,11 +33,10 @@ def parse_config(text: str, only: Collection[str] | None = None) -> Config:
             "it as a config file with mmdet's own tools."
         ) from error
     imports = settings.pop("custom_imports", None)
-    settings = {name: value for name, value in settings.items() if only is None or name in only}
-    if only and isinstance(loader := settings.get("test_dataloader", {}), dict):
-        loader.get("dataset", {}).pop("proposal_file", None)  # a pickle, which is never opened
+    if only is not None:
+        settings = confined({name: value for name, value in settings.items() if name in only})
     try:
-        check_types(settings)
+        check_types(settings, vouched)
     except UserError as error:
         modules = imports.get("imports") if isinstance(imports, dict) else None
         if modules in (None, "mmunified", ["mmunified"]):
@@ -70,11 +45,6 @@ def parse_config(text: str, only: Collection[str] | None = None) -> Config:
             f"{error} The config's custom_imports, {modules!r}, are never followed."
         ) from None
     return Config(settings, cfg_text=text)
-
-
-def check_types(settings: Any) -> None:
-    """Refuse nested settings that would have the host call anything but a registered component."""
-    _check(settings, "config", _registered_components())
 
 
 def config_text(cfg: Config | Mapping[str, Any]) -> str:
@@ -96,7 +66,7 @@ def _assignment(statement: ast.stmt) -> tuple[str, Any]:
 
 def _value(node: ast.expr | None) -> Any:
     match node:
-        case ast.Constant(value=value):
+        case ast.Constant(value=None | str() | int() | float() as value):
             return value
         # Config.pretty_text writes the bare words.
         case ast.Name(id="inf" | "nan" as word):
@@ -115,54 +85,6 @@ def _value(node: ast.expr | None) -> Any:
             named: dict[Any, Any] = {item.arg: _value(item.value) for item in keywords}
             return dict(*map(_value, args), **named)
     raise ValueError(f"line {getattr(node, 'lineno', '?')} holds an expression")
-
-
-def _registered_components() -> dict[str, Any]:
-    members = [*vars(mmengine.registry).values(), *vars(mmdet.registry).values()]
-    registries = [member for member in members if isinstance(member, mmengine.registry.Registry)]
-    for registry in registries:  # One registry's imports also fill others.
-        registry.import_from_location()
-    return {
-        scope + name: component
-        for registry in registries
-        for name, component in registry.module_dict.items()
-        for scope in ("", "mmdet.", "mmengine.")
-    }
-
-
-def _check(settings: Any, where: str, registered: Mapping[str, Any]) -> None:
-    if isinstance(settings, Config | Mapping):
-        component = registered.get(str(settings.get("type")))
-        ours = getattr(component, "__module__", "").startswith("mmunified.")
-        for key, value in settings.items():
-            _check_name(key, value, f"{where}.{key}", registered)
-            if not ours and str(key).endswith(_FILE_KEY_ENDINGS):
-                _check_file(value, f"{where}.{key}")
-            _check(value, f"{where}.{key}", registered)
-    elif isinstance(settings, list | tuple):
-        for index, item in enumerate(settings):
-            match item:
-                case [str(key), value]:  # dict() and update() take pairs in place of a dict.
-                    _check_name(key, value, f"{where}[{index}]", registered)
-            _check(item, f"{where}[{index}]", registered)
-
-
-def _check_name(key: Any, value: Any, where: str, registered: Mapping[str, Any]) -> None:
-    if not isinstance(value, str) and not callable(value):
-        return
-    if key in _CHOICES and value not in _CHOICES[key]:
-        raise UserError(f"{where} is {value!r}. Set it to one of {', '.join(_CHOICES[key])}.")
-    if key in _REGISTRY_KEYS and value not in registered and value not in _UNREGISTERED_NAMES:
-        raise UserError(
-            f"{where} is {value!r}, which is not a registered name. If you trust the package that "
-            "defines it, import that first."
-        )
-
-
-def _check_file(value: Any, where: str) -> None:
-    for path in value if isinstance(value, list | tuple) else [value]:
-        if str(path).lower().endswith(_EXECUTABLE_SUFFIXES):
-            raise UserError(f"{where} is {path!r}, and reading it could run code. Use a JSON file.")
 
 
 def _is_name(key: Any) -> bool:

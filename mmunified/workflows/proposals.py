@@ -31,18 +31,18 @@ from mmunified.data.proposal_matching import (
 from mmunified.deploy import Predictor
 from mmunified.deploy.stored import StoredModel
 from mmunified.engine.coco_metric import headline_name
+from mmunified.engine.saving import replacing
 from mmunified.errors import UserError
 from mmunified.ops.boxes import best_after_nms
 from mmunified.rcnn.proposal_scores import proposal_scores
 from mmunified.rcnn.selective_search import selective_search
 from mmunified.workflows.evaluate import evaluate
 from mmunified.workflows.settings import components
-from mmunified.workflows.writing import writing_to
 
 _COUNTS = (10, 30, 100, 300, 1000, 2000)
 _SAME_BOX = {"type": "nms", "iou_threshold": 0.9}  # A detector can give a box once for each class.
 _LOWEST_SCORE = 1e-4
-_MOST_WITH_MASKS = 400  # A model makes each mask as large as the image.
+_MOST_WITH_MASKS = 400  # Each mask takes a pass over the whole image.
 
 
 def proposals(
@@ -72,10 +72,8 @@ def proposals(
     )
     result: dict = {"images": len(found), "proposals": sum(len(one["bboxes"]) for one in found)}
     if out:
-        with writing_to(Path(out)) as path:
-            partial = path.with_name(f".{path.name}.partial")
-            partial.write_bytes(proposal_file_content(path.suffix, entries))
-            os.replace(partial, path)
+        with replacing(Path(out)) as partial:
+            partial.write_bytes(proposal_file_content(Path(out).suffix, entries))
         result["file"] = str(out)
     most = max(len(one["bboxes"]) for one in found)
     counts = (

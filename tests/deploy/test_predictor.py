@@ -138,3 +138,12 @@ def test_every_kind_of_result_is_described_and_drawn():
         assert (drawn() != drawn(key)).any(), key
     answer = describe(DetDataSample(pred_label=0), Task("", ("no",)), 0)
     assert answer == {"detections": [], "answer": "no"}
+
+
+def test_masks_made_in_turn_are_those_that_mmdet_makes_at_once(mask_rcnn, monkeypatch):
+    image = noise(90, 150)
+    (sample,) = run(mask_rcnn.model, [mask_rcnn.pipeline(image)])
+    assert isinstance(sample.pred_instances.masks[0], dict)
+    found = mask_rcnn(image, score=0)["detections"]
+    monkeypatch.delattr(mask_rcnn.model.roi_head.mask_head, "_predict_by_feat_single")
+    assert len(found) > 1 and found == mask_rcnn(image, score=0)["detections"]

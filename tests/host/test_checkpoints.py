@@ -112,6 +112,12 @@ def test_other_content_is_named(tmp_path, content, cause):
         read_checkpoint(tmp_path / "model.pth")
 
 
+def test_a_few_bytes_cannot_stand_for_a_huge_tensor(tmp_path):
+    assert read_checkpoint(saved(tmp_path, {"ids": torch.ones(1).expand(512)}))["ids"].sum() == 512
+    with pytest.raises(UserError, match="damaged"):
+        read_checkpoint(saved(tmp_path, {"ids": torch.ones(1).expand(10**12)}))
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(UserError, match="absent.pth: No such file"):
         read_checkpoint(tmp_path / "absent.pth")

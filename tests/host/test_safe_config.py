@@ -73,6 +73,7 @@ def test_config_text_refuses_what_is_not_data(cfg):
         "a = {**dict(b=1)}",
         "a = 9 ** 9 ** 9",
         "a = -'b'",
+        "a = b'bytes, which eval() takes too'",
         "a = " + "[" * 5000,
         "_base_ = 'other.py'",
     ],
@@ -98,7 +99,17 @@ def test_code_is_refused_and_not_run(text, tmp_path, monkeypatch):
         (dict(type="RandomResize", resize_type="os.getcwd"), "resize_type"),
         (dict(type="EMAHook", ema_type="os.getcwd"), "ema_type"),
         (dict(collate_fn="os.getcwd"), "collate_fn"),
-        (dict(type="CameraMotionCompensation", warp_mode="print('ran')"), "warp_mode"),
+        (dict(type="CameraMotionCompensation", warp_mode="print('ran')"), "type"),
+        (dict(type="LAD", teacher_config="other.py"), "type"),
+        (dict(type="mmdet.BertModel", name="someone/model"), "type"),
+        (dict(type="CocoOccludedSeparatedMetric"), "type"),
+        (dict(type="WandbVisBackend"), "type"),
+        (dict(type="TimmBackbone", checkpoint_path="other.pth"), "checkpoint_path"),
+        (dict(type="CheckpointHook", filename_tmpl="../{}.pth"), "filename_tmpl"),
+        (dict(backend_args=dict(backend="memcached", sys_path=".")), "backend_args"),
+        (dict(compile=dict(options={"cpp.cxx": "program"})), "compile"),
+        (dict(type="Resize", scale=(10**6, 10**6)), "scale"),
+        (dict(pairs=[{"type": 0, "os.getcwd": 0}]), "pairs[0]"),
         (dict(type="CocoDataset", proposal_file="boxes.pkl"), "proposal_file"),
         (dict(pairs=[("type", "os.getcwd")]), "pairs[0]"),
     ],
@@ -107,6 +118,29 @@ def test_only_registered_names_pass(part, culprit):
     with pytest.raises(UserError) as refusal:
         check_types({"model": {"parts": [{}, part]}})
     assert str(refusal.value).startswith(f"config.model.parts[1].{culprit} is ")
+
+
+def test_what_the_user_vouches_for_may_reach_outside():
+    settings = {"val_evaluator": {"type": "FastCocoMetric", "outfile_prefix": "found"}}
+    check_types(settings, [Config({"a": 1}), {"val_evaluator.outfile_prefix": "found"}])
+    with pytest.raises(UserError, match="outfile_prefix is 'found'"):
+        check_types(settings, {"val_evaluator.outfile_prefix": "another"})
+
+
+def test_a_trained_model_loses_its_places_and_keeps_the_rest():
+    step = dict(type="LoadImageFromFile", color_type=3)
+    stored = {
+        "steps": [step | {"backend_args": {"backend": "petrel"}}],
+        "model": dict(type="ResNet", pretrained="torchvision://resnet18", drop_path=0.1),
+        "metrics": [dict(type="DumpProposals"), dict(type="CocoMetric", outfile_prefix="a")],
+        "metric": dict(type="LVISMetric"),
+    }
+    assert parse_config(config_text(stored), only=stored).to_dict() == {
+        "steps": [step],
+        "model": dict(type="ResNet", drop_path=0.1),
+        "metrics": [dict(type="CocoMetric")],
+        "metric": dict(type="CocoMetric"),
+    }
 
 
 def test_custom_imports_are_dropped():

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmunified.deploy.tasks import Task
 from mmunified.errors import UserError
-from mmunified.host.safe_config import check_types
+from mmunified.host.safe_settings import check_types, confined
 
 KEY = "mmunified"  # in a file's own metadata
 VERSION = 1
@@ -49,6 +49,7 @@ class Description:
             if fields.pop("version") > VERSION:
                 raise UserError(f"{path} was written by a newer mmunified: upgrade to read it")
             names = {key: tuple(map(str, fields.pop(key))) for key in ("classes", "attributes")}
+            fields["evaluator"] = confined(fields.get("evaluator", []))
             description = cls(**{**fields, "task": Task(**fields["task"] | names)})
         except UserError:
             raise
