@@ -1,19 +1,17 @@
 """Pictures of boxes and results. Images are (H, W, 3) uint8 BGR."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
-import matplotlib
 import numpy as np
 from numpy.typing import ArrayLike
-from PIL import Image, ImageDraw, ImageFont
 
 from mmunified.data.dataset import class_colour
 from mmunified.data.transforms import resize_long_side
 from mmunified.ops import masks
+from mmunified.workflows.lettering import tag
 from mmunified.workflows.writing import writing_to
 
 CELL_SIZE = 480
@@ -73,7 +71,7 @@ def draw_marks(canvas: np.ndarray, marks: Sequence[Mark], scale: float = 1) -> N
         cv2.rectangle(canvas, (x1, y1), (x2, y2), mark.colour[::-1], max(1, round(1.5 * scale)))
     for mark, (x1, y1, _, _) in placed:
         if mark.text:
-            _stamp(canvas, _tag(mark.text, mark.colour, max(10, round(13 * scale))), x1, y1)
+            _stamp(canvas, tag(mark.text, mark.colour, max(10, round(13 * scale))), x1, y1)
 
 
 def _stamp(canvas: np.ndarray, patch: np.ndarray, left: int, bottom: int) -> int:
@@ -105,7 +103,7 @@ def _draw_captions(canvas: np.ndarray, result: dict) -> None:
     lines = [", ".join(map(_words, result.get("labels", ())[:_SHOWN_WORDS]))]
     lines.append(_words(result.get("answer", "")))
     for line in filter(None, lines):
-        bottom = _stamp(canvas, _tag(line, (32, 32, 32), size), 0, bottom)
+        bottom = _stamp(canvas, tag(line, (32, 32, 32), size), 0, bottom)
 
 
 def contact_sheet(images: Sequence[np.ndarray], columns: int = 4) -> np.ndarray:
@@ -134,18 +132,3 @@ def write_image(path: Path | str, image: np.ndarray) -> None:
         image = resize_long_side(image, _LONGEST_JPEG)[0]
     with writing_to(Path(path)) as file:
         file.write_bytes(cv2.imencode(file.suffix, image)[1].tobytes())
-
-
-@lru_cache(maxsize=16)
-def _font(size: int) -> ImageFont.FreeTypeFont:
-    # OpenCV 4's fonts have only ASCII.
-    return ImageFont.truetype(f"{matplotlib.get_data_path()}/fonts/ttf/DejaVuSans.ttf", size)
-
-
-@lru_cache(maxsize=1024)
-def _tag(text: str, colour: tuple[int, int, int], size: int) -> np.ndarray:
-    font, text = _font(size), " ".join(text.split())  # Pillow cannot measure a line break.
-    tag = Image.new("RGB", (round(font.getlength(text)) + 4, sum(font.getmetrics())), colour)
-    is_dark = 0.3 * colour[0] + 0.59 * colour[1] + 0.11 * colour[2] < 128
-    ImageDraw.Draw(tag).text((2, 0), text, "white" if is_dark else "black", font)
-    return np.asarray(tag)[..., ::-1]

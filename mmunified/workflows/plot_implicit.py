@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
 from mmunified.implicit import ImplicitKnowledge
+from mmunified.workflows.lettering import drawable, font_families
 from mmunified.yolor.head import YOLORHead
 from mmunified.yolor.priors import FIRST_CLASS
 
@@ -176,7 +177,9 @@ def _draw_table(axes: Any, table: _Table) -> None:
     numbered = len(table.columns) <= _MOST_NUMBERED_COLUMNS
     slant = {"rotation": 30, "ha": "right"} if numbered else {"rotation": 90}
     ticks = range(0, len(table.columns), step)
-    axes.set_xticks(ticks, table.columns[::step], fontsize=8, parse_math=False, **slant)
+    names = list(map(drawable, table.columns[::step]))
+    families = font_families("".join(names))
+    axes.set_xticks(ticks, names, fontsize=8, fontfamily=families, parse_math=False, **slant)
     for row, line in enumerate(values if numbered else []):
         for column, value in enumerate(line):
             colour = "white" if abs(value - neutral) > 0.6 * reach else "black"

@@ -1,6 +1,5 @@
 """`mmunified predict`: what a checkpoint finds in images and videos, as files and pictures."""
 
-import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -14,6 +13,7 @@ from mmunified.data.images import read_image
 from mmunified.data.proposal_files import Proposals, read_proposals
 from mmunified.data.proposal_matching import Named, match_proposals
 from mmunified.deploy.predictor import DEFAULT_SCORE, Predictor, load
+from mmunified.engine.progress import say
 from mmunified.errors import UserError, check_choice, listing, printable
 from mmunified.workflows.prediction import outputs
 from mmunified.workflows.prediction.coco_ids import CocoIds
@@ -78,7 +78,7 @@ def predict(
         for frame in _readable_frames(sources, failed):
             if advise and (side := predictor.suggested_tile(frame.image)):
                 advise = False
-                _say(
+                say(
                     f"{frame.source.path} is far larger than the images that this model knows. "
                     f"--tile {side} finds small objects in it; --tile 0 looks only at the whole."
                 )
@@ -119,10 +119,6 @@ def _proposals_by_path(file: Path, sources: list[Source]) -> dict[Path, Proposal
     return dict(zip(paths, found, strict=True))
 
 
-def _say(message: str) -> None:
-    tqdm.write(printable(message), sys.stderr)
-
-
 def _coco_ids(
     predictor: Predictor, sources: list[Source], annotations: str | Path | None
 ) -> CocoIds:
@@ -133,7 +129,7 @@ def _coco_ids(
     unlisted = [str(source.name) for source in sources if source.path not in (ids.images or ())]
     for names in (unlisted, [name for name in predictor.classes if name not in ids.categories]):
         if names:
-            _say(f"Not in {annotations}, so not in the COCO results: {listing(names)}")
+            say(f"Not in {annotations}, so not in the COCO results: {listing(names)}")
     return ids
 
 
@@ -170,4 +166,4 @@ def _readable_frames(sources: list[Source], failed: list[dict]) -> Iterator[Fram
                 yield Frame(source, read_image(source.path))
         except UserError as error:
             failed.append({"file": str(source.path), "error": str(error)})
-            _say(str(error))
+            say(str(error))
