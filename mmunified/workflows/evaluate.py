@@ -8,7 +8,6 @@ from typing import Any
 
 from mmdet.utils import get_test_pipeline_cfg
 from mmengine.config import Config
-from mmengine.dist import is_main_process
 
 from mmunified.deploy.export.model import ExportedModel, describe_file, read_model
 from mmunified.deploy.stored import StoredModel
@@ -18,10 +17,9 @@ from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.runner import quiet_runner
 from mmunified.unit.folders import keep_detection
 from mmunified.workflows.own_data import use_data, use_proposals
-from mmunified.workflows.pretraining import evaluate_encoder
-from mmunified.workflows.report.analysis import Analysis
-from mmunified.workflows.report.matching import MatchRecorder
-from mmunified.workflows.report.page import report_path, write_report
+from mmunified.workflows.pretraining import use_test_images
+from mmunified.workflows.report.page import report_path
+from mmunified.workflows.report.scores import Scores, record_matches
 from mmunified.workflows.settings import as_list, components, merge_options
 
 
@@ -48,13 +46,34 @@ def evaluate(
         task: One of a UniT's detection tasks; by default the first.
     """
     stored = read_model(checkpoint, cfg_options)
+    curves = Curves.stored_in(read_checkpoint(curves_from)["meta"] if curves_from else stored.meta)
     if stored.cfg.model.type == "CPC":
-        result = evaluate_encoder(checkpoint, data, split) | {"best_threshold": None}
-        report = report_path(out, stored.path, str(result["split"]))
-        return _reported(result, report, stored, Path(data).absolute(), None, curves_from)
+        cfg, source = _test_config(stored), Path(data).absolute()
+        use_test_images(cfg, data, split)
+    else:
+        stored = with_detection_only(stored, task)
+        cfg, source = _detector_test_config(stored, data, split, proposals)
+    if batch_size:
+        cfg.test_dataloader.batch_size = batch_size
+    merge_options(cfg, cfg_options)
+    split = str(cfg.test_dataloader.dataset.split)
+    report = report_path(out, stored.path, split)
+    with (
+        tempfile.TemporaryDirectory() as cfg.work_dir,
+        stored.limiting_layers(),
+        quiet_runner(cfg) as runner,
+    ):
+        record_matches(runner.test_loop)
+        scores = Scores.of(runner.test_loop, split, runner.test())
+    return scores.report(report, stored.path, source, curves, stored.trained_on)
+
+
+def _detector_test_config(
+    stored: StoredModel, data: str | Path, split: str | None, proposals: str | Path | None
+) -> tuple[Config, Path]:
+    """With the data's own path."""
     if stored.cfg.model.type == ExportedModel.__name__ and not stored.cfg.test_evaluator:
         raise UserError(f"`test` scores an export's boxes, and {stored.path} gives none")
-    stored = with_detection_only(stored, task)
     cfg = _test_config(stored)
     labelled = use_data(cfg, data, stored.classes, split_seed(stored))
     dataset = cfg.test_dataloader.dataset
@@ -62,48 +81,11 @@ def evaluate(
     dataset.split = split or ("all" if has_no_splits else dataset.split)
     samples = labelled.split(dataset.split)
     unseen = [i for i, sample in enumerate(samples) if sample.fingerprint not in stored.trained_on]
-    seen = len(samples) - len(unseen)
-    leave_out = has_no_splits and not split and unseen
-    if leave_out:
+    if has_no_splits and not split and unseen:
         dataset.indices = unseen
     if proposals:
         use_proposals(cfg, proposals)
-    if batch_size:
-        cfg.test_dataloader.batch_size = batch_size
-    merge_options(cfg, cfg_options)
-    report = report_path(out, stored.path, dataset.split)
-
-    recorder = MatchRecorder()
-    with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
-        runner.test_evaluator.metrics.append(recorder)
-        metrics = runner.test()
-    per_class = [getattr(metric, "per_class", {}) for metric in runner.test_evaluator.metrics]
-    analysis = Analysis(recorder.images, stored.classes) if recorder.images else None
-    result = {
-        "split": dataset.split,
-        "images": len(runner.test_dataloader.dataset),
-        "trained_on": {"left_out": seen if leave_out else 0, "scored": 0 if leave_out else seen},
-        "metrics": {name: float(value) for name, value in metrics.items()},
-        "per_class": per_class[0],
-        "best_threshold": analysis.summary() if analysis else None,
-    }
-    return _reported(result, report, stored, labelled.source, analysis, curves_from)
-
-
-def _reported(
-    result: dict,
-    report: Path,
-    stored: StoredModel,
-    data: Path,
-    analysis: Analysis | None,
-    curves_from: str | Path | None,
-) -> dict:
-    result = {**result, "report": str(report)}
-    if is_main_process():
-        meta = read_checkpoint(curves_from)["meta"] if curves_from else stored.meta
-        facts = {"Checkpoint": stored.path.absolute(), "Data": data}
-        write_report(report, facts, result, analysis, Curves.stored_in(meta))
-    return result
+    return cfg, labelled.source
 
 
 def split_seed(stored: StoredModel) -> int:

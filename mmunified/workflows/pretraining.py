@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 from pathlib import Path
 
 import torch
@@ -15,7 +14,6 @@ from mmunified.cpc.pretrainer import FROM_LOADED_KEY
 from mmunified.deploy import load
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
-from mmunified.host.runner import quiet_runner
 from mmunified.host.safe_config import parse_config
 from mmunified.workflows.drawing import write_image
 from mmunified.workflows.own_data import DATA_VARIABLE
@@ -81,34 +79,13 @@ def set_size(cfg: Config, size: int) -> None:
             part["scale"] = (size, size)
 
 
-def evaluate_encoder(checkpoint: str | Path, data: str | Path, split: str | None = None) -> dict:
-    """InfoNCE's accuracy and the embeddings' spread, in the form of ``evaluate``'s result."""
-    stored, folder = StoredModel.read(checkpoint), read_images(data)
+def use_test_images(cfg: Config, data: str | Path, split: str | None) -> None:
+    """Points a config's test at a folder's split: by default test, else val."""
+    folder, loader = read_images(data), cfg.test_dataloader
     split = split or ("test" if "test" in folder.splits else "val")
-    loader = {
-        "batch_size": stored.cfg.test_dataloader.get("batch_size", 1),
-        "sampler": {"type": "DefaultSampler", "shuffle": False},
-        "dataset": _dataset(folder, split, stored.cfg.test_dataloader.dataset.pipeline),
-    }
-    settings = {
-        "default_scope": "mmdet",
-        "model": stored.cfg.model,
-        "load_from": str(stored.path),
-        "val_cfg": {"type": "ValLoop"},
-        "val_dataloader": loader,
-        "val_evaluator": {"type": "CPCMetric"},
-    }
-    cfg = Config(settings, format_python_code=False)
-    with tempfile.TemporaryDirectory() as cfg.work_dir, quiet_runner(cfg) as runner:
-        metrics = runner.val()
-    scored = runner.val_dataloader.dataset.fingerprints
-    return {
-        "split": split,
-        "images": len(scored),
-        "trained_on": {"left_out": 0, "scored": sum(key in stored.trained_on for key in scored)},
-        "metrics": metrics,
-        "per_class": {},
-    }
+    loader.dataset = _dataset(folder, split, loader.dataset.pipeline)
+    cfg.test_evaluator = {"type": "CPCMetric"}
+    limit_workers(cfg)
 
 
 def draw_neighbours(checkpoint: Path, cfg: Config, path: Path) -> None:
