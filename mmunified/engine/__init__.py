@@ -11,6 +11,7 @@ from mmunified.engine.progress import ProgressBarHook
 from mmunified.engine.sanity import SanityHook
 from mmunified.engine.steps import SeededStepsHook
 from mmunified.engine.timm_backbone import TimmBackbone
+from mmunified.engine.trained_size import TrainedSizeHook
 from mmunified.host.precision import MixedPrecisionOptimWrapper
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "SanityHook",
     "SeededStepsHook",
     "TimmBackbone",
+    "TrainedSizeHook",
 ]
