@@ -12,6 +12,8 @@ from torch import Tensor
 from mmunified.ops.boxes import paired_iou
 from mmunified.yolor.priors import FIRST_CLASS, OBJECTNESS, Priors, decode
 
+_LEAST_LOG = -100  # as in torch's binary cross-entropy
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -74,6 +76,19 @@ class YOLORAssigner:
         return self.candidates(priors, targets)
 
 
+def _class_cost(rows: Tensor, slot: Tensor, labels: Tensor) -> Tensor:
+    """(M,) binary cross-entropy of √(objectness · class) in ``rows[slot]``, against one-hot labels.
+
+    In a crowd many boxes are offered one prior, so its sum over the classes is taken once.
+    """
+    distinct, own = slot.unique(return_inverse=True)
+    scores = rows[distinct, OBJECTNESS:].sigmoid_()
+    scores = scores[:, 1:].mul_(scores[:, :1].clone()).sqrt_()
+    if_present = scores[own, labels].log().clamp(min=_LEAST_LOG)
+    if_absent = scores.neg_().log1p_().clamp_(min=_LEAST_LOG)
+    return if_absent[own, labels] - if_present - if_absent.sum(1)[own]
+
+
 @TASK_UTILS.register_module()
 class YOLORSimOTAAssigner(YOLORAssigner):
     """SimOTA (Ge et al., 2021) among the priors that can decode to each box.
@@ -96,17 +111,15 @@ class YOLORSimOTAAssigner(YOLORAssigner):
         box, prior = self.candidates(priors, targets)
         if not len(box):
             return box, prior
-        image = targets.images[box]
-        picked = predictions[image, prior]
-        iou = paired_iou(decode(picked, priors.table[prior]), targets.boxes[box])
-        scores = (picked[:, OBJECTNESS, None].sigmoid() * picked[:, FIRST_CLASS:].sigmoid()).sqrt()
-        wanted = F.one_hot(targets.labels[box], scores.shape[1]).to(scores)
-        # A diverged network must reach the loss, which reports it, and BCE refuses NaN.
-        class_cost = F.binary_cross_entropy(scores.nan_to_num(), wanted, reduction="none").sum(1)
+        slot = targets.images[box] * predictions.shape[1] + prior
+        rows = predictions.flatten(0, 1)
+        iou = paired_iou(decode(rows[slot, :FIRST_CLASS], priors.table[prior]), targets.boxes[box])
+        class_cost = _class_cost(rows, slot, targets.labels[box])
+        # A diverged network must reach the loss, which reports it.
         cost = (class_cost - self.iou_weight * (iou + 1e-7).log()).nan_to_num()
         claims = self._cheapest(box, cost, iou.nan_to_num())
 
-        slot = (image * predictions.shape[1] + prior)[claims]
+        slot = slot[claims]
         order = cost[claims].argsort(stable=True)
         order = order[slot[order].argsort(stable=True)]  # by prior, the cheapest claim first
         first = F.pad(slot[order].diff() != 0, (1, 0), value=True)

@@ -50,8 +50,8 @@ class YOLORLoss(nn.Module):
         ).sum(0)  # (P,)
 
         logits = picked[:, FIRST_CLASS:]
-        wanted = F.one_hot(targets.labels[box], logits.shape[1]).to(logits)
-        cls = F.binary_cross_entropy_with_logits(logits, wanted, reduction="none").sum(1)  # (M,)
+        # Binary cross-entropy, (M,), without a one-hot target for every pair.
+        cls = F.softplus(logits).sum(1) - logits.gather(1, targets.labels[box, None])[:, 0]
 
         if self.average == "positives":
             count = obj.new_tensor(len(prior))
