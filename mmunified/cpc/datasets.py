@@ -15,7 +15,7 @@ from mmengine.logging import print_log
 from torch import Tensor
 
 from mmunified.cpc.folder import read_images
-from mmunified.data.images import read_image
+from mmunified.data.images import read_reduced
 from mmunified.data.transforms import resize_long_side
 
 
@@ -59,7 +59,8 @@ class ResizedImages:
     def __getitem__(self, index: int) -> Tensor:
         if index in self._cache:
             return self._cache[index]
-        image = torch.from_numpy(self._resize(read_image(self.paths[index]))).permute(2, 0, 1)
+        pixels, _ = read_reduced(self.paths[index], self.size, self.min_side or self.size)
+        image = torch.from_numpy(self._resize(pixels)).permute(2, 0, 1)
         if self._caching:
             self._cache[index] = image
         return image

@@ -1,21 +1,19 @@
 """`read_images`: a folder of images, with whatever splits and classes its names show."""
 
-import os
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from tqdm import tqdm
-
 from mmunified.data import read_data
-from mmunified.data.files import Files, fold, walk, with_suffix
+from mmunified.data.files import Files, Readings, fold, walk, with_suffix
 from mmunified.data.findings import Findings
-from mmunified.data.images import IMAGE_SUFFIXES, inspect_image
+from mmunified.data.images import IMAGE_SUFFIXES
+from mmunified.data.inspection import inspect_images
 from mmunified.data.layout import IMAGE_FOLDERS, split_named
 from mmunified.data.reading import SUFFIXES
-from mmunified.errors import UserError, check_choice
+from mmunified.errors import UserError, check_choice, printable
 
 VALIDATION_SHARE = 0.1
 MAX_VALIDATION_IMAGES = 1000
@@ -54,10 +52,7 @@ class ImageFolder:
         for name, pictures in self.splits.items():
             note = ", held out from train" if name == "val" and held_out else ""
             lines.append(f"  {name:<5} {len(pictures):>7,} images{note}")
-        return "\n".join(lines + self.findings.lines())
-
-
-_latest: dict[Path, tuple[Files, ImageFolder]] = {}
+        return printable("\n".join(lines + self.findings.lines()))
 
 
 def read_images(source: Path | str) -> ImageFolder:
@@ -66,25 +61,12 @@ def read_images(source: Path | str) -> ImageFolder:
     The splits are those of a detection data set, or else of folders named like them. If there is
     no 'val', some of 'train' is held out. No copy of a 'val' or 'test' image stays in 'train'.
     """
-    if not str(source) or not os.path.exists(os.path.expanduser(source)):
-        raise UserError(f"'{source}' does not exist. Give a folder of images.")
-    source = Path(os.path.abspath(os.path.expanduser(source)))
-    if source not in _latest or not _latest[source][0].unchanged():
-        _latest.clear()
-        files = Files(SUFFIXES)
-        _latest[source] = files, _read(source, files)
-    return _latest[source][1]
+    return _readings(source, "Give a folder of images.")
 
 
 def fingerprints(paths: Iterable[Path], findings: Findings) -> dict[Path, int]:
     """For each readable image, a key that its copies share."""
-    found = {}
-    for path in tqdm(paths, "Checking images", unit="image", delay=2, leave=False, disable=None):
-        try:
-            found[path] = inspect_image(path).checksum
-        except UserError as error:
-            findings.add("dropped", "images that cannot be read", str(error).rstrip("."))
-    return found
+    return {path: facts.checksum for path, facts in inspect_images(paths, findings).items()}
 
 
 def _read(source: Path, files: Files) -> ImageFolder:
@@ -117,6 +99,9 @@ def _read(source: Path, files: Files) -> ImageFolder:
         splits["train"], splits["val"] = _hold_out(splits["train"], findings)
     kept = {name: pictures for name, pictures in splits.items() if pictures}
     return ImageFolder(source, kept, findings, bool(labelled), held_out)
+
+
+_readings = Readings(_read, SUFFIXES)
 
 
 def _places_by_name(root: Path, paths: list[Path]) -> dict[Path, tuple[str, str | None]]:

@@ -7,11 +7,10 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from mmunified.data.findings import Action, Findings
 from mmunified.data.frames import fit_frames
-from mmunified.data.images import ImageFacts, inspect_image
+from mmunified.data.inspection import ImageFacts, inspect_images
 from mmunified.data.records import INSTANCE, Entry, Sample
 from mmunified.errors import UserError
 
@@ -20,13 +19,7 @@ def clean(
     splits: dict[str, list[Entry]], names: dict[str, int], findings: Findings
 ) -> dict[str, list[Sample]]:
     """The usable samples of each split, whose labels index `names`."""
-    paths = list(dict.fromkeys(entry.image for entries in splits.values() for entry in entries))
-    facts: dict[Path, ImageFacts] = {}
-    for path in tqdm(paths, "Checking images", unit="image", delay=2, leave=False, disable=None):
-        try:
-            facts[path] = inspect_image(path)
-        except UserError as error:
-            findings.add("dropped", "images that cannot be read", str(error).rstrip("."))
+    facts = inspect_images((e.image for entries in splits.values() for e in entries), findings)
     contents = _contents(facts)
 
     readable = [entry for entries in splits.values() for entry in entries if entry.image in facts]

@@ -10,6 +10,7 @@ from mmdet.datasets import BaseDetDataset
 from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
+from mmunified.data.files import paused_collector
 from mmunified.data.labelled import LabelledData
 from mmunified.data.proposal_matching import proposals_of_split
 from mmunified.data.reading import read_data
@@ -50,6 +51,10 @@ class FolderDataset(BaseDetDataset):
         if "classes" not in self._metainfo:
             self._describe(self._read())
         return super().metainfo
+
+    def full_init(self) -> None:
+        with paused_collector():
+            super().full_init()
 
     def load_data_list(self) -> list[dict[str, Any]]:
         data = self._read()

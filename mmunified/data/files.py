@@ -1,10 +1,14 @@
 """Walking folders and reading label files, remembering enough to notice later edits."""
 
+import gc
 import os
+import stat
 import time
 import unicodedata
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Generic, TypeVar
 
 from mmunified.errors import UserError
 
@@ -13,6 +17,9 @@ MAX_TEXT_BYTES = 64 * 1024**2
 # FAT's clock. A file any younger could be edited again without its time changing.
 CLOCK_TICK_NS = 2 * 10**9
 
+KEPT_READINGS = 8  # A model of several tasks reads their folders in turn.
+
+T = TypeVar("T")
 Stamp = tuple[int, int, int] | None
 
 
@@ -35,7 +42,7 @@ def walk(folder: Path, suffixes: Collection[str], recursive: bool = True) -> Ite
         ]
 
 
-def _stamp(path: str) -> Stamp:
+def stamp_of(path: Path | str) -> Stamp:
     try:
         status = os.stat(path)
     except (OSError, ValueError):
@@ -57,17 +64,19 @@ class Files:
             paths = self._listings[folder, recursive] = list(
                 walk(folder, self._suffixes, recursive)
             )
-            self._stamps.update((path, _stamp(path)) for path in paths if path not in self._stamps)
+            self._stamps.update(
+                (path, stamp_of(path)) for path in paths if path not in self._stamps
+            )
         return [Path(path) for path in self._listings[folder, recursive]]
 
     def exists(self, path: Path | str) -> bool:
         if str(path) not in self._stamps:
-            self._stamps[str(path)] = _stamp(str(path))
+            self._stamps[str(path)] = stamp_of(str(path))
         return self._stamps[str(path)] is not None
 
     def unchanged(self) -> bool:
         return all(
-            _stamp(path) == stamp
+            stamp_of(path) == stamp
             and not (stamp and abs(self._opened_ns - stamp[1]) < CLOCK_TICK_NS)
             for path, stamp in self._stamps.items()
         ) and all(
@@ -76,10 +85,54 @@ class Files:
         )
 
 
-def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+class Readings(Generic[T]):
+    """Reads a folder or file with `read`, and again only once something that it saw has changed."""
+
+    def __init__(self, read: Callable[[Path, Files], T], suffixes: Collection[str]) -> None:
+        self._read, self._suffixes = read, suffixes
+        self._kept: dict[Path, tuple[Files, T]] = {}
+
+    def __call__(self, source: Path | str, remedy: str) -> T:
+        if not str(source) or not os.path.exists(os.path.expanduser(source)):
+            raise UserError(f"'{source}' does not exist. {remedy}")
+        source = Path(os.path.abspath(os.path.expanduser(source)))
+        if source in self._kept and not self._kept[source][0].unchanged():
+            del self._kept[source]
+        if source not in self._kept:
+            self._kept = dict(list(self._kept.items())[1 - KEPT_READINGS :])
+            files = Files(self._suffixes)
+            with paused_collector():
+                self._kept[source] = files, self._read(source, files)
+        return self._kept[source][1]
+
+
+@contextmanager
+def paused_collector() -> Iterator[None]:
+    """A large file becomes millions of objects without cycles, which the collector would rescan."""
+    was_collecting = gc.isenabled()
+    gc.disable()
     try:
-        if path.stat().st_size > limit:
-            raise UserError(f"{path} is over the limit of {limit // 1024**2:,} MiB. Split it up.")
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+def check_size(path: Path | str, limit: int) -> None:
+    """Refuses a file that is too large, and a device or a pipe, which may never end."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError) as error:
+        raise UserError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"Cannot read {path}: it is not a plain file.")
+    if status.st_size > limit:
+        raise UserError(f"{path} is over the limit of {limit // 1024**2:,} MiB. Split it up.")
+
+
+def read_bytes(path: Path, limit: int = MAX_TEXT_BYTES) -> bytes:
+    check_size(path, limit)
+    try:
         return path.read_bytes()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error

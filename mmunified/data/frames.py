@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mmunified.data.findings import Findings
-from mmunified.data.images import ImageFacts
+from mmunified.data.inspection import ImageFacts
+from mmunified.data.masks import is_polygons
 from mmunified.data.records import Entry
 
 # Pixels by which rounding can put a box over the edge.
@@ -75,7 +76,9 @@ def _move(
         x1, y1, x2, y2 = move(box.corners)
         if orientation > 4:
             (x1, x2), (y1, y2) = sorted((x1, x2)), sorted((y1, y2))
-        # A run-length mask belongs to its frame. mmdet's mask models ignore an empty one.
-        mask = box.mask and [move(p) for p in box.mask if isinstance(box.mask, list)]
+        # Any other mask stays in its frame, and is refused if a model needs it. A crowd's may go.
+        mask = [] if box.ignore and box.mask else box.mask
+        if is_polygons(box.mask):
+            mask = [move(polygon) for polygon in box.mask]
         entry.boxes[index] = box._replace(corners=(x1, y1, x2, y2), area=None, mask=mask)
     return entry

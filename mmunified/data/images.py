@@ -1,15 +1,16 @@
 """Image files. Every part of the product sees them upright, as 8-bit BGR."""
 
-import os
-import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import cv2
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
 
-from mmunified.data.files import walk
+from mmunified.data.files import check_size, walk
 from mmunified.errors import UserError
 
 IMAGE_SUFFIXES = (
@@ -25,18 +26,21 @@ IMAGE_SUFFIXES = (
     ".webp",
 )
 MAX_PIXELS = 160_000_000
-END_MARKERS = {"JPEG": b"\xff\xd9", "MPO": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-# Pillow signals a damaged file with any of these.
-PILLOW_ERRORS = (OSError, SyntaxError, ValueError)
+MAX_IMAGE_BYTES = 2 * 1024**3
+ANY_DEPTH = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+JPEG_FORMATS = ("JPEG", "MPO")
+_REDUCTIONS = {n: getattr(cv2, f"IMREAD_REDUCED_COLOR_{n}") for n in (8, 4, 2)}
+# For each EXIF orientation that needs one, `cv2.flip`'s code. From 5, it follows a transposition.
+_FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
 
 
-class ImageFacts(NamedTuple):
-    """The upright size, the EXIF orientation, and a cheap key that copies of a file share."""
+class Header(NamedTuple):
+    """`size` is the stored width and height. Pillow would cut 16-bit colour to its top 8 bits."""
 
-    width: int
-    height: int
+    format: str | None
+    size: tuple[int, int]
     orientation: int
-    checksum: int
+    is_deep_colour: bool = False
 
 
 def find_images(folder: Path | str) -> list[Path]:
@@ -44,20 +48,63 @@ def find_images(folder: Path | str) -> list[Path]:
     return sorted(map(Path, walk(Path(folder), IMAGE_SUFFIXES)))
 
 
+@contextmanager
+def naming_damage(path: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except (UserError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise UserError(
+            f"{path} is over the limit of {MAX_PIXELS // 10**6} megapixels. Reduce it or cut it up."
+        ) from error
+    except PermissionError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except Exception as error:  # Damage surfaces as almost any exception.
+        raise UserError(
+            f"{path} is damaged or not an image. Save it again as JPEG or PNG."
+        ) from error
+
+
 def read_image(path: Path | str) -> np.ndarray:
     """The image as (H, W, 3) uint8 BGR, turned as its EXIF orientation says."""
-    if header := _open_header(path):
-        header.close()
-    try:
-        encoded = np.fromfile(path, np.uint8)
-        image = cv2.imdecode(encoded, cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH)
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except cv2.error:
-        image = None
-    if image is None:
-        raise UserError(f"{path} is damaged or not an image. Save it again as JPEG or PNG.")
-    return to_eight_bit(image)
+    return _decode(path, read_header(path), ANY_DEPTH)
+
+
+def read_reduced(path: Path | str, long_side: int, short_side: int = 1) -> tuple[np.ndarray, int]:
+    """The image divided by 1, 2, 4 or 8, and that number. Its sides stay at least those given.
+
+    A JPEG decodes several times faster so. The number divides both sides, so boxes stay exact.
+    """
+    header = read_header(path)
+    short, long = sorted(header.size)
+    for n, flags in _REDUCTIONS.items() if header.format in JPEG_FORMATS else ():
+        if short % n == long % n == 0 and long >= n * long_side and short >= n * short_side:
+            return _decode(path, header, flags), n
+    return _decode(path, header, ANY_DEPTH), 1
+
+
+def _decode(path: Path | str, header: Header, flags: int) -> np.ndarray:
+    with naming_damage(path):
+        if header.format == "TIFF" and not header.is_deep_colour:
+            # OpenCV multiplies by alpha here, fails on 32-bit grey, and passes over damage.
+            with open(path, "rb") as file:
+                return from_pillow(Image.open(file))
+        # Which formats OpenCV would turn depends on its version. It always turns a TIFF.
+        image = cv2.imdecode(np.fromfile(path, np.uint8), flags | cv2.IMREAD_IGNORE_ORIENTATION)
+        if image is None:
+            raise ValueError("OpenCV cannot decode it")
+    return _upright(to_eight_bit(image), 1 if header.format == "TIFF" else header.orientation)
+
+
+def from_pillow(image: Image.Image) -> np.ndarray:
+    """What `read_image` gives for its file. Pillow itself turns a TIFF as it loads."""
+    orientation = 1 if image.format == "TIFF" else _orientation(image)
+    if image.mode.startswith(("I", "F")):  # convert() would clip these
+        pixels = cv2.cvtColor(to_eight_bit(np.asarray(image)), cv2.COLOR_GRAY2BGR)
+    else:
+        pixels = cv2.cvtColor(np.asarray(image.convert("RGB")), cv2.COLOR_RGB2BGR)
+    return _upright(pixels, orientation)
 
 
 def to_eight_bit(image: np.ndarray) -> np.ndarray:
@@ -76,61 +123,37 @@ def to_eight_bit(image: np.ndarray) -> np.ndarray:
     return np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
 
 
-def inspect_image(path: Path) -> ImageFacts:
-    """Measure an image as `read_image` would return it, or raise `UserError` if it is unusable.
-
-    A JPEG or PNG that ends as it should is not decoded.
-    """
-    try:
-        with path.open("rb") as file:
-            length = file.seek(0, os.SEEK_END)
-            file.seek(length // 2)
-            middle = file.read(4096)  # Uncompressed images often share their length and their end.
-            file.seek(max(0, length - 1024))
-            tail = file.read()
-        size, orientation = None, 1
-        if header := _open_header(path):
-            with header:
-                orientation = _orientation(header)
-                if header.format in END_MARKERS:
-                    if not tail.endswith(END_MARKERS[header.format]):
-                        header.load()  # Raises if cut short; OpenCV may fill the rest with grey.
-                    if orientation == 1:
-                        size = header.size
-                    elif header.format != "PNG":
-                        size = header.size[::-1] if orientation > 4 else header.size
-    except UserError:
-        raise
-    except PILLOW_ERRORS as error:
-        raise UserError(f"Cannot read {path}: {error}.") from error
-    width, height = size or read_image(path).shape[1::-1]
-    return ImageFacts(
-        width, height, orientation, (length % 2**31 << 32) + zlib.crc32(middle + tail)
-    )
+def read_header(path: Path | str) -> Header:
+    """Decodes nothing, and refuses an image that would fill memory."""
+    check_size(path, MAX_IMAGE_BYTES)
+    with naming_damage(path), open(path, "rb") as file:
+        try:
+            image = Image.open(file)
+            bits = getattr(image, "tag_v2", {}).get(Tag.BitsPerSample, ())
+            is_deep_colour = len(bits) > 1 and bits[0] > 8
+            header = Header(image.format, image.size, _orientation(image), is_deep_colour)
+        except UnidentifiedImageError:  # Pillow has no mode for a TIFF of floating-point colour.
+            tags = Image.Exif()
+            file.seek(0)
+            tags.load_from_fp(file)
+            header = Header("TIFF", (tags[Tag.ImageWidth], tags[Tag.ImageLength]), 1, True)
+        if int(header.size[0]) * int(header.size[1]) > MAX_PIXELS:
+            raise Image.DecompressionBombError
+    return header
 
 
-def _open_header(path: Path | str) -> Image.Image | None:
-    """The undecoded image, or None if Pillow cannot tell. Refuses one that would fill memory."""
-    try:
-        header = Image.open(path)
-        if header.width * header.height <= MAX_PIXELS:
-            return header
-        header.close()
-    except Image.DecompressionBombError:
-        pass
-    except PILLOW_ERRORS:
-        return None
-    raise UserError(
-        f"{path} is over the limit of {MAX_PIXELS // 10**6} megapixels. Reduce it or cut it up."
-    )
+def _orientation(image: Image.Image) -> int:
+    # `getexif` would decode a PNG, and would obey XMP tags, which browsers do not.
+    tags = getattr(image, "tag_v2", {})
+    with suppress(Exception):  # Broken EXIF spoils no pixel.
+        if "exif" in image.info:
+            tags = Image.Exif()
+            tags.load(image.info["exif"])
+        if tags.get(Tag.Orientation) in range(1, 9):
+            return int(tags[Tag.Orientation])
+    return 1
 
 
-def _orientation(header: Image.Image) -> int:
-    # `getexif` would decode a PNG, and would obey XMP tags, which OpenCV does not.
-    exif = Image.Exif()
-    try:
-        exif.load(header.info.get("exif", b""))
-        orientation = exif.get(ExifTags.Base.Orientation, 1)
-    except PILLOW_ERRORS:
-        return 1
-    return orientation if orientation in range(1, 9) else 1
+def _upright(image: np.ndarray, orientation: int) -> np.ndarray:
+    image = cv2.transpose(image) if orientation > 4 else image
+    return cv2.flip(image, _FLIPS[orientation]) if orientation in _FLIPS else image

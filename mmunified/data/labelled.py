@@ -9,7 +9,7 @@ import numpy as np
 
 from mmunified.data.findings import Findings
 from mmunified.data.records import INSTANCE, Sample
-from mmunified.errors import UserError, listing
+from mmunified.errors import UserError, listing, printable
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,10 @@ class LabelledData:
         spare = iter(range(free, free + len(self.classes)))
         return [ids[label] if label in ids else next(spare) for label in range(len(self.classes))]
 
+    def most_objects(self) -> int:
+        """The number of boxes in the most crowded image."""
+        return max(np.count_nonzero(s.instances["label"] >= 0) for s in self.everything)
+
     def summary(self) -> dict[str, Any]:
         return dict(
             source=str(self.source),
@@ -91,7 +95,7 @@ class LabelledData:
         first, counts = next(iter(splits.items()))
         per_class = sorted(counts["per_class"].items(), key=lambda item: -item[1])
         lines.append(f"Boxes in {first}: {listing([f'{n} {count:,}' for n, count in per_class])}")
-        return "\n".join(lines + self._finding_lines())
+        return printable("\n".join(lines + self._finding_lines()))
 
     def _count(self, samples: list[Sample]) -> dict[str, Any]:
         instances = np.frombuffer(b"".join(s.instances.tobytes() for s in samples), INSTANCE)

@@ -24,6 +24,7 @@ SPLIT_WORDS = {
 IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages", "pngimages"}
 LABEL_FOLDERS = {"labels", "label", "annotations", "annotation", "xmls", "xml"}
 ROLE_FOLDERS = IMAGE_FOLDERS | LABEL_FOLDERS
+MATCHED_PARTS = 32  # of a listed path, from its end
 
 
 @lru_cache(maxsize=1024)
@@ -129,7 +130,8 @@ def pair_labels(labels: Sequence[Path], images: Sequence[Path]) -> dict[Path, li
 
 
 def path_parts(name: str) -> tuple[str, ...]:
-    return tuple(part for part in re.split(r"[\\/]+", name.strip()) if part not in ("", "."))
+    parts = name.strip().replace("\\", "/").split("/")
+    return tuple(part for part in parts if part not in ("", "."))
 
 
 def locate_images(
@@ -178,7 +180,7 @@ def locate_images(
 
 def _match_endings(names: Sequence[str], images: Sequence[Path]) -> list[dict[Path, Path]]:
     """For each name, the images whose paths end most like it, by the folder before that ending."""
-    listed = [path_parts(fold(name)) for name in names]
+    listed = [path_parts(fold(name))[-MATCHED_PARTS:] for name in names]
     longest = max(map(len, listed), default=0)
     by_ending = defaultdict(list)
     for image in images:

@@ -12,7 +12,8 @@ import numpy as np
 import pycocotools.mask
 
 from mmunified.data.coco import plain_id
-from mmunified.data.files import MAX_JSON_BYTES, read_bytes, walk
+from mmunified.data.files import MAX_JSON_BYTES, check_size, read_bytes, walk
+from mmunified.data.masks import check_mask
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_pickle
 from mmunified.ops.masks import run_lengths
@@ -54,22 +55,10 @@ def checked_proposals(boxes: Any, scores: Any = None, masks: list | None = None)
     if not fine.all():
         raise ValueError(f"box {boxes[~fine][0].tolist()} is not x1, y1, x2, y2 with a score")
     for mask in masks or ():
-        _check_mask(mask)
+        check_mask(mask)
     order = np.argsort(-scores, kind="stable")
     found = Proposals(bboxes=boxes[order], scores=scores[order])
     return found if masks is None else {**found, "masks": [masks[row] for row in order]}
-
-
-def _check_mask(mask: Any) -> None:
-    if isinstance(mask, list):
-        fine = all(isinstance(part, list) and np.array(part).dtype.kind in "if" for part in mask)
-    else:
-        fine = isinstance(mask, dict) and {"size", "counts"} <= mask.keys()
-        # pycocotools leaves pixels that the runs do not cover uninitialised.
-        if fine and isinstance(mask["counts"], list):
-            fine = sum(mask["counts"]) == np.prod(mask["size"])
-    if not fine:
-        raise ValueError(f"the mask {mask!r:.60} is not COCO's list of polygons or run lengths")
 
 
 def read_proposals(path: Path) -> ProposalFile:
@@ -135,6 +124,7 @@ def _of_records(records: list[dict]) -> Proposals:
 
 
 def _box_of(mask: Any) -> list[float]:
+    check_mask(mask)
     if isinstance(mask, list):
         points = np.concatenate(mask).reshape(-1, 2)
         return [*points.min(0), *np.ptp(points, axis=0)]
@@ -144,6 +134,7 @@ def _box_of(mask: Any) -> list[float]:
 def _load_mat(path: Path) -> dict:
     import scipy.io
 
+    check_size(path, MAX_FILE_BYTES)
     try:
         return scipy.io.loadmat(path, variable_names=("boxes", "images"))
     except Exception as error:  # Damage surfaces as almost any exception.

@@ -1,7 +1,5 @@
 """`read_data`: from a folder or annotation file to checked, split and labelled samples."""
 
-import gc
-import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from mmunified.data.classes import match_classes, own_classes
+from mmunified.data.classes import MAX_CLASSES, match_classes, own_classes
 from mmunified.data.cleaning import clean
 from mmunified.data.coco import read_coco
-from mmunified.data.files import Files, with_suffix
+from mmunified.data.files import Files, Readings, with_suffix
 from mmunified.data.findings import Findings
 from mmunified.data.images import IMAGE_SUFFIXES
 from mmunified.data.labelled import LabelledData
@@ -41,10 +39,6 @@ class _Reading:
     counts: Counter[str]
     class_lists: list[list[str]]
     has_names: bool
-    files: Files
-
-
-_latest: dict[Path, _Reading] = {}
 
 
 def read_data(
@@ -57,20 +51,7 @@ def read_data(
         classes: The classes to map the labels to, by name. By default, the data's own.
         seed: Chooses the validation images if the data has none.
     """
-    if not str(source) or not os.path.exists(os.path.expanduser(source)):
-        raise UserError(f"'{source}' does not exist. Give a data folder or an annotation file.")
-    source = Path(os.path.abspath(os.path.expanduser(source)))
-    if source not in _latest or not _latest[source].files.unchanged():
-        _latest.clear()
-        # A large file becomes millions of objects without cycles, which the collector would rescan.
-        was_collecting = gc.isenabled()
-        gc.disable()
-        try:
-            _latest[source] = _read(source)
-        finally:
-            if was_collecting:
-                gc.enable()
-    reading = _latest[source]
+    reading = _readings(source, "Give a data folder or an annotation file.")
     data = replace(reading.data, findings=reading.data.findings.copy())
     # Before classes are chosen, so that every choice of them gets the same split.
     if "train" in data.splits and "val" not in data.splits:
@@ -80,8 +61,7 @@ def read_data(
     return data
 
 
-def _read(source: Path) -> _Reading:
-    files = Files(SUFFIXES)
+def _read(source: Path, files: Files) -> _Reading:
     if not source.is_dir() and source.suffix.lower() not in FILE_READERS:
         raise UserError(
             f"{source} is not a COCO .json or a YOLO .yaml file. Give the data's folder, unpacked."
@@ -93,6 +73,8 @@ def _read(source: Path) -> _Reading:
     )
     listed = [name for names in annotations.class_lists for name in names]
     labels = {name: label for label, name in enumerate(dict.fromkeys([*listed, *counts]))}
+    if len(labels) > MAX_CLASSES:
+        raise UserError(f"{source} is over the limit of {MAX_CLASSES:,} classes. Merge some.")
     as_read = clean(annotations.splits, labels, findings)
     splits = separate(as_read, findings)
     if not splits:
@@ -118,7 +100,10 @@ def _read(source: Path) -> _Reading:
         findings,
         category_ids,
     )
-    return _Reading(data, counts, annotations.class_lists, annotations.has_names, files)
+    return _Reading(data, counts, annotations.class_lists, annotations.has_names)
+
+
+_readings = Readings(_read, SUFFIXES)
 
 
 def _annotations(source: Path, folder: Folder) -> tuple[Annotations, Findings]:

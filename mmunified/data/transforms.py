@@ -3,11 +3,11 @@
 import cv2
 import mmcv
 import numpy as np
-from mmcv.transforms import BaseTransform
+from mmcv.transforms import BaseTransform, loading
 from mmdet.datasets.transforms import Resize
 from mmdet.registry import TRANSFORMS
 
-from mmunified.data.images import to_eight_bit
+from mmunified.data.images import ANY_DEPTH, read_image, read_reduced, to_eight_bit
 
 GREY = 114  # what padding and empty canvas are filled with
 
@@ -22,9 +22,33 @@ def resize_long_side(image: np.ndarray, size: int) -> tuple[np.ndarray, tuple[fl
     return resized, (target[0] / width, target[1] / height)
 
 
+def read_shrunk(path: str, size: int) -> tuple[np.ndarray, tuple[float, float]]:
+    """``resize_long_side`` of a file, faster for a large JPEG and within a few grey levels."""
+    reduced, divisor = read_reduced(path, size)
+    image, (across, down) = resize_long_side(reduced, size)
+    return image, (across / divisor, down / divisor)
+
+
+@TRANSFORMS.register_module()
+class LoadImageFromFile(loading.LoadImageFromFile):
+    """mmcv's, but with ``color_type=3`` (colour at any depth) a local file goes to ``read_image``.
+
+    It has mmcv's name because ``DetInferencer`` takes no other. mmdet's registry is asked first.
+    """
+
+    def transform(self, results: dict) -> dict | None:
+        path = results["img_path"]
+        if self.color_type != ANY_DEPTH or self.backend_args or "://" in str(path):
+            return super().transform(results)
+        image = read_image(path)
+        results["img"] = image.astype(np.float32) if self.to_float32 else image
+        results["img_shape"] = results["ori_shape"] = image.shape[:2]
+        return results
+
+
 @TRANSFORMS.register_module()
 class ToEightBit(BaseTransform):
-    """Scales a deeper ``img`` to 8 bits, as ``read_image`` does."""
+    """Scales a deeper ``img``, such as an array given to ``inference_detector``, to 8 bits."""
 
     def transform(self, results: dict) -> dict:
         results["img"] = to_eight_bit(results["img"])

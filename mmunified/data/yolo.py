@@ -58,14 +58,15 @@ def read_yolo(folder: Folder, findings: Findings) -> Annotations | None:
         return [clean_name(line, f"{nearest}:{number}") for number, line in lines]
 
     annotations = Annotations("YOLO", {}, has_names=bool(declared or names_files))
+    class_lists: dict[int, list[str]] = {}
     for split, group in group_splits(members).items():
         entries = annotations.splits[split] = []
         for image in group:
             boxes = []
             if path := label_of.get(image):
                 names = names_for(path.parent)
-                if names and not any(names is known for known in annotations.class_lists):
-                    annotations.class_lists.append(names)
+                if names:
+                    class_lists[id(names)] = names
                 boxes = [
                     _box(line, path, number, names, has_keypoints)
                     for number, line in read_lines(path)
@@ -74,6 +75,7 @@ def read_yolo(folder: Folder, findings: Findings) -> Annotations | None:
             else:
                 findings.add("suspicious", "images with no label file, kept as background", image)
             entries.append(Entry(image, path or image, boxes, relative=True))
+    annotations.class_lists = list(class_lists.values())
     if not annotations.has_names:
         boxes = [box for group in annotations.splits.values() for e in group for box in e.boxes]
         count = max((int(box.name) + 1 for box in boxes), default=0)

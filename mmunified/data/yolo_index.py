@@ -16,6 +16,7 @@ from mmunified.errors import UserError
 
 YAML_SUFFIXES = (".yaml", ".yml")
 MAX_YAML_BYTES = 1024**2
+MAX_PATH_LENGTH = 4096
 
 
 class Index(NamedTuple):
@@ -34,13 +35,13 @@ def read_index(folder: Folder, findings: Findings) -> Index:
     members: Members = []
     # A file above the folder describes more than the user pointed at.
     for key, value in settings.items() if path.is_relative_to(folder.root) else ():
-        for entry in value if isinstance(value, list) else [value]:
-            if key not in SPLIT_WORDS or entry in ("", "null", "~", "None"):
+        if key not in SPLIT_WORDS:
+            continue
+        split, listed = SPLIT_WORDS[key], value if isinstance(value, list) else [value]
+        for entry in dict.fromkeys(_text(one, key, path) for one in listed):
+            if entry in ("", "null", "~", "None"):
                 continue
-            if not isinstance(entry, str):
-                raise UserError(f"{path}: '{key}' must be a folder or a text file of image paths.")
-            split = SPLIT_WORDS[key]
-            target = _resolve(entry, path, str(settings.get("path", "")), folder)
+            target = _resolve(entry, path, _text(settings.get("path", ""), "path", path), folder)
             if target is None:
                 findings.add("dropped", "splits that were not found", f"'{key}: {entry}' in {path}")
             elif target.is_dir():
@@ -49,6 +50,14 @@ def read_index(folder: Folder, findings: Findings) -> Index:
             else:
                 members += _read_list(target, split, folder, findings)
     return Index(members, _names(settings, path), "kpt_shape" in settings)
+
+
+def _text(value: Any, key: str, path: Path) -> str:
+    # Printing anything else could take gigabytes: YAML's aliases nest.
+    if not isinstance(value, str) or len(value) > MAX_PATH_LENGTH:
+        wanted = "a number" if key == "nc" else "the path of a folder or of a list of images"
+        raise UserError(f"{path}: '{key}' must be {wanted}. Correct it.")
+    return value
 
 
 def _find_settings(folder: Folder) -> tuple[Path, dict[str, Any]] | None:
@@ -88,7 +97,7 @@ def _names(settings: dict[str, Any], path: Path) -> list[str] | None:
         raise UserError(
             f"{path}: 'names' must be a list such as [cat, dog], or number them from 0 with no gap."
         )
-    if settings.get("nc", str(len(names))) != str(len(names)):
+    if _text(settings.get("nc", str(len(names))), "nc", path) != str(len(names)):
         raise UserError(
             f"{path}: 'nc' is {settings['nc']!r:.20}, but there are {len(names)} names. Correct it."
         )

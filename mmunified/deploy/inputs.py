@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from mmunified.data.images import read_image, to_eight_bit
+from mmunified.data.images import from_pillow, read_image, to_eight_bit
 from mmunified.errors import UserError
 
 ImageLike = str | os.PathLike | np.ndarray | Image.Image
@@ -19,11 +19,7 @@ def as_bgr(image: ImageLike) -> np.ndarray:
     if isinstance(image, str | os.PathLike):
         return read_image(Path(image))
     if isinstance(image, Image.Image):
-        upright = image.copy()
-        upright.info = {"exif": image.info.get("exif", b"")}  # Pillow would also obey XMP tags.
-        ImageOps.exif_transpose(upright, in_place=True)
-        deep = upright.mode.startswith(("I", "F"))  # convert() would clip these
-        image = np.asarray(upright) if deep else np.asarray(upright.convert("RGB"))[..., ::-1]
+        return from_pillow(image)
     if not isinstance(image, np.ndarray):  # Each channel of a tensor would pass for an image.
         raise UserError(
             f"An image is a path, a PIL image or a NumPy array, not {type(image).__name__}"

@@ -1,5 +1,7 @@
 """COCO box and mask AP, with pycocotools' numbers, computed by hotcoco."""
 
+import logging
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,12 +11,13 @@ import mmengine
 import numpy as np
 from mmdet.registry import METRICS
 from mmengine.evaluator import BaseMetric
-from mmengine.logging import MMLogger
+from mmengine.logging import print_log
 from terminaltables import AsciiTable
 
 from mmunified.engine.coco_masks import encoded_masks, mask_evaluation
-from mmunified.errors import UserError
+from mmunified.errors import UserError, printable
 
+COCO_DETECTIONS = 100  # for each image and class
 # Name, then the index of the IoU threshold and of the area range in COCO's precision array.
 _SUMMARIES = (
     ("mAP", slice(None), 0),
@@ -26,15 +29,32 @@ _SUMMARIES = (
 )
 
 
+def detections_for(objects: int) -> int:
+    """How many boxes a model should return for an image: its objects, and half as many false."""
+    return COCO_DETECTIONS if objects <= COCO_DETECTIONS else 100 * math.ceil(1.5 * objects / 100)
+
+
 def _to_xywh(corners: np.ndarray) -> np.ndarray:
     corners = corners.astype(np.float64).reshape(-1, 4)
     return np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1)
+
+
+def _precision(evaluation: Any, max_detections: int) -> np.ndarray:
+    """(IoU, recall, class, area)."""
+    evaluation.params.max_dets = [max_detections]
+    evaluation.evaluate()
+    evaluation.accumulate()
+    return np.asarray(evaluation.eval["precision"])[..., 0]
 
 
 def _mean(precision: np.ndarray) -> float:
     """COCO marks entries without ground truth, and a mean of none, as -1."""
     known = precision[precision > -1]
     return float(known.mean()) if known.size else -1.0
+
+
+def _warn(cause: str) -> None:
+    print_log(f"AP cannot reach 1: an image has {cause}", "current", logging.WARNING)
 
 
 @METRICS.register_module()
@@ -45,14 +65,15 @@ class FastCocoMetric(BaseMetric):
     are scored too, if both the model and the data have them.
 
     Args:
-        max_detections: COCO's limit per image and class.
+        max_detections: The limit per image and class. By default it is COCO's 100, unless an
+            image has more objects of one class than that: then every detection counts.
         outfile_prefix: Also writes the detections to ``PREFIX.bbox.json``, in COCO's result format.
     """
 
     default_prefix = "coco"
 
     def __init__(
-        self, max_detections: int = 100, outfile_prefix: str | None = None, **settings: Any
+        self, max_detections: int | None = None, outfile_prefix: str | None = None, **settings: Any
     ) -> None:
         super().__init__(**settings)
         self.max_detections, self.outfile_prefix = max_detections, outfile_prefix
@@ -78,35 +99,44 @@ class FastCocoMetric(BaseMetric):
         image_ids, truths, detections, masks = zip(*results, strict=True)
         if self.outfile_prefix is not None:
             self._write(image_ids, detections)
-        precision = self._precision(self._box_evaluation(truths, detections))
+        limit = self._limit(truths, detections)
+        precision = _precision(self._box_evaluation(truths, detections), limit)
 
         classes = self.dataset_meta["classes"]
-        counts = np.stack(  # (image, class)
-            [np.bincount(t[t[:, 6] == 0, 4].astype(int), minlength=len(classes)) for t in truths]
-        )
+        labels = np.concatenate([truth[truth[:, 6] == 0, 4] for truth in truths])
+        counts = np.bincount(labels.astype(int), minlength=len(classes))
         self.per_class = {
-            name: {"boxes": int(counts[:, label].sum())}
+            name: {"boxes": int(counts[label])}
             | {key: _mean(precision[iou, :, label, 0]) for key, iou, _ in _SUMMARIES[:3]}
             for label, name in enumerate(classes)
         }
-        logger = MMLogger.get_current_instance()
-        logger.info("\n" + class_table(self.per_class))
-        if counts.max() > self.max_detections:
-            logger.warning(
-                f"An image has {counts.max()} objects of one class and only {self.max_detections} "
-                "detections count, so AP cannot reach 1: raise the evaluator's max_detections "
-                "and the model's test_cfg.max_per_img"
-            )
+        print_log("\n" + printable(class_table(self.per_class)), "current")
         kinds = {"bbox": precision}
         if all(masks):
-            kinds["segm"] = self._precision(
-                mask_evaluation(truths, detections, masks, len(classes))
-            )
+            evaluation = mask_evaluation(truths, detections, masks, len(classes))
+            kinds["segm"] = _precision(evaluation, limit)
         return {
             f"{kind}_{key}": _mean(values[iou, :, :, area])
             for kind, values in kinds.items()
             for key, iou, area in _SUMMARIES
         }
+
+    def _limit(self, truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]) -> int:
+        """How many detections count. Says so if a limit keeps a crowded image from AP 1."""
+        objects, found = max(map(len, truths)), max(map(len, detections))
+        alike = max(np.bincount(truth[:, 4].astype(int), minlength=1).max() for truth in truths)
+        limit = self.max_detections or COCO_DETECTIONS
+        if alike > limit and self.max_detections is None:
+            limit = max(found, limit)
+            print_log(f"An image has {alike} objects of one class: all detections count", "current")
+        elif alike > limit:
+            _warn(f"{alike} objects of one class, and the evaluator's max_detections is {limit}")
+        if objects > max(found, COCO_DETECTIONS):
+            _warn(
+                f"{objects} objects, and the model gave no image more than {found} boxes (the "
+                "limit is its test_cfg's max_per_img, or a UniT's number of queries)"
+            )
+        return limit
 
     def _box_evaluation(
         self, truths: Sequence[np.ndarray], detections: Sequence[np.ndarray]
@@ -127,13 +157,6 @@ class FastCocoMetric(BaseMetric):
         found_in = np.repeat(ids, [len(one) for one in detections])
         table = np.column_stack([found_in, found[:, :5], found[:, 5] + 1])
         return hotcoco.COCOeval(ground, ground.load_res(table), "bbox")
-
-    def _precision(self, evaluation: Any) -> np.ndarray:
-        """(IoU, recall, class, area)."""
-        evaluation.params.max_dets = [self.max_detections]
-        evaluation.evaluate()
-        evaluation.accumulate()
-        return np.asarray(evaluation.eval["precision"])[..., 0]
 
     def _write(self, image_ids: Sequence[int], detections: Sequence[np.ndarray]) -> None:
         meta = self.dataset_meta

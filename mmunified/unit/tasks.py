@@ -10,6 +10,7 @@ from typing import Any
 from mmdet.utils import get_test_pipeline_cfg
 
 from mmunified.data import read_data
+from mmunified.engine.coco_metric import COCO_DETECTIONS, detections_for
 from mmunified.errors import UserError
 from mmunified.unit.data.tables import table_answers
 
@@ -36,7 +37,10 @@ def detection_task(
     folder_with_classes = {**folder, "metainfo": {"classes": data.classes}}
     splits = ("train", "val", "test" if "test" in data.splits else "val")
     sets = [{**folder_with_classes, "split": split} for split in splits]
-    return TaskSetup({"head": {"num_classes": len(data.classes)}}, sets, ratio, batch_size)
+    head: dict[str, Any] = {"num_classes": len(data.classes)}
+    if (boxes := detections_for(data.most_objects())) > COCO_DETECTIONS:
+        head["test_cfg"] = {"max_per_img": boxes}
+    return TaskSetup({"head": head}, sets, ratio, batch_size)
 
 
 def table_task(

@@ -1,53 +1,26 @@
 """`mmunified check`: what a data set holds, what is wrong with it, and a picture of its labels."""
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tqdm import tqdm
 
 from mmunified.data import LabelledData, read_data
 from mmunified.data.images import read_image
 from mmunified.data.records import Sample
-from mmunified.errors import UserError
 from mmunified.workflows.drawing import contact_sheet, draw_boxes, fit_to_cell, write_image
 
 PICTURED_IMAGES = 12
 
 
 def check(source: Path | str, out: Path, seed: int = 0) -> dict[str, Any]:
-    """`read_data`'s summary with its `report`, and the path of a `picture` written under `out`.
-
-    Unlike training, this decodes every image, so it also finds damage in the middle of a file.
-    """
+    """`read_data`'s summary with its `report`, and the path of a `picture` written under `out`."""
     data = read_data(source, seed=seed)
-    samples = data.split("all")
-    intact = []
-    with ThreadPoolExecutor(4) as pool:
-        faults = pool.map(_fault, samples)
-        progress = tqdm(
-            samples, "Decoding images", unit="image", delay=2, leave=False, disable=None
-        )
-        for sample, fault in zip(progress, faults, strict=True):
-            if fault:
-                data.findings.add("suspicious", "damaged images, to be replaced or removed", fault)
-            else:
-                intact.append(sample)
-    if not intact:
-        raise UserError(f"No image can be decoded. Replace them.\n{data.report()}")
     picture = Path(out) / "labels.jpg"
-    write_image(picture, contact_sheet([_draw(sample, data) for sample in _choose(intact, seed)]))
+    cells = [_draw(sample, data) for sample in _choose(data.split("all"), seed)]
+    write_image(picture, contact_sheet(cells))
     return data.summary() | {"report": data.report(), "picture": str(picture)}
-
-
-def _fault(sample: Sample) -> Path | None:
-    try:
-        shape = read_image(sample.path).shape
-    except UserError:
-        return sample.path
-    return None if shape[:2] == (sample.height, sample.width) else sample.path
 
 
 def _choose(samples: list[Sample], seed: int) -> list[Sample]:

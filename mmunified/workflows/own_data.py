@@ -7,7 +7,11 @@ from pathlib import Path
 from mmengine.config import Config
 
 from mmunified.data import LabelledData, read_data
+from mmunified.data.images import ANY_DEPTH
+from mmunified.data.masks import check_mask
 from mmunified.data.proposal_files import PROPOSAL_STEPS
+from mmunified.engine.coco_metric import COCO_DETECTIONS, detections_for
+from mmunified.engine.trained_size import sizes_in_testing
 from mmunified.errors import UserError
 from mmunified.workflows.settings import (
     LOADERS,
@@ -28,7 +32,7 @@ def use_data(
     classes: Sequence[str] | None = None,
     split_seed: int = 0,
 ) -> LabelledData:
-    """Makes the data sets, classes, metric, anchors and run length of ``cfg`` follow the data.
+    """Makes the data sets, classes, metric, limits and run length of ``cfg`` follow the data.
 
     Args:
         cfg: A config, or the ``_base_`` of the config file that calls this.
@@ -51,14 +55,20 @@ def use_data(
         for part in components(settings):
             if "num_classes" in part and name not in ("backbone", "rpn_head"):
                 part["num_classes"] = len(data.classes)
+    for step in components(cfg):  # A stock pipeline must see images as `predict` will.
+        if step.get("type") == "LoadImageFromFile" and "imdecode_backend" not in step:
+            step.setdefault("color_type", ANY_DEPTH)
     saving = cfg.get("default_hooks", {}).get("checkpoint", {})
     if saving.get("metric", "").startswith("pascal_voc/"):
         del saving["metric"]
     limit_workers(cfg)
     if cfg.get("train_dataloader"):
         _check_masks(cfg.train_dataloader, data)
+        _make_room(cfg.model, detections_for(data.most_objects()))
         if cfg.model.get("bbox_head", {}).get("type") == "YOLORHead":
             cfg.default_hooks.setdefault("anchors", {"type": "AnchorFitHook"})
+        sizes = {"type": "TrainedSizeHook", "default": sizes_in_testing(cfg)}
+        cfg["default_hooks"] = {**cfg.get("default_hooks", {}), "trained_size": sizes}
         default = cfg.pop("default_length", None)
         if default and "max_iters" in cfg.train_cfg:
             count_epochs(cfg, default.epochs)
@@ -68,13 +78,41 @@ def use_data(
 
 
 def _check_masks(loader: dict, data: LabelledData) -> None:
-    if any(step.get("with_mask") for step in components(loader)):
-        for sample in data.splits.get("train", ()):
-            if not all("mask" in one for one in sample.instance_dicts()):
+    if not any(step.get("with_mask") for step in components(loader)):
+        return
+    for split, sample in ((name, s) for name, samples in data.splits.items() for s in samples):
+        for one in sample.instance_dicts():
+            if split == "train" and "mask" not in one:
                 raise UserError(
                     f"This model learns masks, and an object in {sample.path} has none: give COCO "
                     "labels with a segmentation for each object, or choose a model without masks"
                 )
+            try:
+                check_mask(one.get("mask", []), (sample.height, sample.width))
+            except ValueError as error:
+                raise UserError(f"{sample.path}: {error}. Correct its labels") from error
+
+
+def _make_room(model: dict, boxes: int) -> None:
+    """Raises whatever keeps a model from returning that many boxes, but for fixed queries."""
+    if boxes <= COCO_DETECTIONS:
+        return
+    for task in model.get("tasks", {}).values():
+        if "num_classes" in task["head"]:
+            task["head"]["test_cfg"] = {"max_per_img": boxes}
+    boxes = min(boxes, model.get("num_queries", boxes))  # mmdet's DETR would fail on more.
+    least = {"max_per_img": boxes, "nms_pre": 4 * boxes}
+    testing = model.get("test_cfg") or {}
+    for stage in components(testing):
+        proposes = stage is testing.get("rpn")
+        _raise_to(stage, least | {"max_per_img": 2 * boxes} if proposes else least)
+    _raise_to(model, {"proposals": 2 * boxes})  # of YOLORMultiPath
+
+
+def _raise_to(settings: dict, least: dict) -> None:
+    for key, value in least.items():
+        if 0 < (settings.get(key) or 0) < value:  # To mmdet, -1 is no limit.
+            settings[key] = value
 
 
 def use_proposals(cfg: Config, path: str | Path) -> None:

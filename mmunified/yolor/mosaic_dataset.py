@@ -9,8 +9,7 @@ from mmdet.registry import DATASETS
 from mmdet.utils import ConfigType, OptConfigType
 from mmengine.dataset import Compose
 
-from mmunified.data.images import read_image
-from mmunified.data.transforms import resize_long_side
+from mmunified.data.transforms import read_shrunk
 from mmunified.errors import check_choice
 from mmunified.yolor.mosaic import LAYOUTS, Tile, compose, mix_up
 
@@ -109,7 +108,7 @@ class MosaicDataset:
         if index in self._cache:
             return self._cache[index]
         info = self.dataset.get_data_info(index)
-        image, factors = resize_long_side(read_image(info["img_path"]), self.size)
+        image, factors = read_shrunk(info["img_path"], self.size)
         kept = [one for one in info.get("instances", ()) if not one.get("ignore_flag")]
         boxes = np.array([one["bbox"] for one in kept]).reshape(-1, 4) * (factors * 2)
         labels = np.array([one["bbox_label"] for one in kept], np.int64)

@@ -1,4 +1,6 @@
+import contextlib
 import os
+import random
 import shutil
 
 import numpy as np
@@ -113,3 +115,28 @@ def test_resizing_and_its_cache(tmp_path):
     assert cached[0].max() == 255
     with pytest.raises(UserError, match="a.png"):
         uncached[0]
+
+
+def test_any_tree_keeps_training_apart_from_evaluation(tmp_path):
+    rng, read = random.Random(0), 0
+    folders = ["train", "Val", "test", "trainval", "images", "cat", "é x", ".hidden", "labels"]
+    files = ["a.png", "b.PNG", "c.jpg", "a.txt", "a.xml", "labels.json", "data.yaml", "train.txt"]
+    pictures = [write(tmp_path, *map("{}.png".format, range(9))) / f"{n}.png" for n in range(9)]
+    contents = [path.read_bytes() for path in pictures]
+    texts = [b"", b"{", b"0 0.5 0.5 0.5 0.5", b"a.png", b"<annotation/>", b"names: [a]"]
+    for root in (tmp_path / f"tree {number}" for number in range(150)):
+        for _ in range(rng.randint(1, 12)):
+            path = root.joinpath(*rng.choices(folders, k=rng.randrange(3)), rng.choice(files))
+            path.parent.mkdir(parents=True, exist_ok=True)
+            is_image = path.name in files[:3] and rng.random() < 0.9
+            path.write_bytes(rng.choice(contents if is_image else texts))
+        with contextlib.suppress(UserError):
+            found = read_images(root)
+            train, val, test = (
+                {one.path.read_bytes() for one in found.splits.get(name, ())}
+                for name in ("train", "val", "test")
+            )
+            assert train and val and train | val | test <= set(contents) and not train & test
+            assert not train & val or "uses the training images" in found.report()
+            read += 1
+    assert 50 < read < 150

@@ -1,6 +1,7 @@
 """The same scenes, saved as each tool saves them, read the same."""
 
-import contextlib
+import json
+import math
 import random
 
 import pytest
@@ -24,6 +25,7 @@ from data.layouts import (
     yolo,
     yolo_folder,
 )
+from garbling import damaged, garbled
 from mmunified.data import read_data
 from mmunified.errors import UserError
 
@@ -222,19 +224,49 @@ def test_three_formats_agree(tmp_path, seed):
     assert scenes_of(readings[0]) == scenes_of(readings[1]) == scenes_of(readings[2])
 
 
-@pytest.mark.parametrize("layout", [coco_roboflow, voc_devkit, yolo_roboflow, yolo_darknet])
+def is_read(source):
+    """Whether it is read, and then it must be sound, or else refused."""
+    try:
+        data = read_data(source)
+    except UserError:
+        return False
+    assert data.report()
+    for sample in data.everything:
+        for one in sample.instance_dicts():
+            x1, y1, x2, y2 = one["bbox"]
+            assert 0 <= x1 < x2 <= sample.width and 0 <= y1 < y2 <= sample.height
+            assert one["bbox_label"] < len(data.classes) and 0 <= one["area"] < math.inf
+    return True
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [coco_roboflow, voc_devkit, yolo_images_first, yolo_roboflow, yolo_darknet, yolo_labelimg],
+)
 def test_garbled_files_are_read_or_refused(tmp_path, layout):
     layout(tmp_path)
-    rng = random.Random(0)
-    paths = sorted(path for path in tmp_path.rglob("*.*") if path.stat().st_size)
-    scraps = [b"", b"null", b"[]", b"{}", b"-", b"1e999", b"NaN", b"\xff", b"\0", b'"', b"\n", b":"]
-    for _ in range(100):
-        path = rng.choice(paths)
+    rng, outcomes = random.Random(0), set()
+    paths = sorted(path for path in tmp_path.rglob("*.*") if path.suffix not in (".jpg", ".png"))
+    for path in rng.choices(paths, k=150):
         original = path.read_bytes()
-        start = rng.randrange(min(len(original), 700))
-        path.write_bytes(
-            original[:start] + rng.choice(scraps) + original[start + rng.randrange(4) :]
-        )
-        with contextlib.suppress(UserError):
-            read_data(tmp_path).report()
+        path.write_bytes(garbled(original, rng))
+        outcomes.add(is_read(tmp_path))
         path.write_bytes(original)
+    assert outcomes == {True, False}
+
+
+@pytest.mark.parametrize("scale", [1, 2], ids=["as labelled", "resized since"])
+def test_coco_with_any_value_anywhere_is_read_or_refused(tmp_path, scale):
+    def edit(document):
+        for listed in document["images"]:
+            listed.update(width=scale * WIDTH, height=scale * HEIGHT)
+        for one in document["annotations"]:
+            one.update(bbox=[scale * side for side in one["bbox"]], area=9, iscrowd=0)
+            one.update(segmentation=[[1, 1, 9, 1, 9, 9]])
+
+    path, rng, outcomes = coco_folder(tmp_path, TRAIN, edit=edit), random.Random(0), set()
+    clean = path.read_text()
+    for _ in range(400):
+        write(path, json.dumps(damaged(json.loads(clean), rng)))
+        outcomes.add(is_read(path))
+    assert outcomes == {True, False}

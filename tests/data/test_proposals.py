@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import pickle
+import random
 import shutil
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from mmdet.evaluation import DumpProposals
 from pycocotools import mask as coco
 
+from garbling import garbled
 from mmunified.data import FolderDataset
 from mmunified.data.proposal_files import (
     ProposalFile,
@@ -231,3 +233,19 @@ def test_any_content_is_read_or_refused(tmp_path_factory, content, as_json):
     with contextlib.suppress(UserError):
         for found in match_proposals(read_proposals(path), IMAGES):
             assert np.isfinite(found["bboxes"]).all() and found["bboxes"].shape[1] == 4
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("write", [mmdet3, mmdet2, results, WRITERS[-2], WRITERS[-1]])
+def test_a_garbled_file_is_read_or_refused(write, tmp_path):
+    path, rng, refused = write(tmp_path), random.Random(0), 0
+    content = path.read_bytes()
+    for _ in range(150):
+        path.write_bytes(garbled(content, rng))
+        try:
+            found = match_proposals(read_proposals(path), IMAGES)
+        except UserError:
+            refused += 1
+        else:
+            assert all(np.isfinite(one["bboxes"]).all() for one in found) and len(found) == 2
+    assert 0 < refused < 150

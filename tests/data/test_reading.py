@@ -27,7 +27,7 @@ from data.layouts import (
     yolo,
     yolo_folder,
 )
-from mmunified.data import files, read_data, reading
+from mmunified.data import read_data, reading
 from mmunified.data.images import read_image
 from mmunified.errors import UserError
 
@@ -134,14 +134,6 @@ def test_sources_that_are_no_data(tmp_path):
         read_data(tmp_path)
 
 
-def test_oversized_label_file_is_refused_unread(tmp_path):
-    path = coco_folder(tmp_path, TRAIN)
-    os.truncate(path, files.MAX_JSON_BYTES + 1)
-    with pytest.raises(UserError, match="over the limit"):
-        read_data(path)
-    path.unlink()
-
-
 def test_missing_and_truncated_images_are_dropped(tmp_path):
     coco_folder(tmp_path, TRAIN | VAL)
     (tmp_path / "b.jpg").unlink()
@@ -168,13 +160,14 @@ def test_declared_size_differs(tmp_path, declared, box, expected):
 
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
 @pytest.mark.parametrize("labelled_upright", [False, True])
-def test_boxes_follow_exif_rotation(tmp_path, orientation, labelled_upright):
+@pytest.mark.parametrize("name", ["a.jpg", "a.tif"])
+def test_boxes_follow_exif_rotation(tmp_path, name, orientation, labelled_upright):
     pixels = np.zeros((HEIGHT, WIDTH, 3), np.uint8)
     pixels[8:16, 48:72] = 255
     exif = Image.Exif()
     exif[274] = orientation
-    Image.fromarray(pixels).save(tmp_path / "a.jpg", exif=exif, quality=95)
-    ys, xs = np.nonzero(read_image(tmp_path / "a.jpg")[..., 0] > 128)
+    Image.fromarray(pixels).save(tmp_path / name, exif=exif)
+    ys, xs = np.nonzero(read_image(tmp_path / name)[..., 0] > 128)
     upright = ("cat", xs.min(), ys.min(), xs.max() + 1, ys.max() + 1)
     if labelled_upright:
         voc(tmp_path, {"a": [upright]}, (HEIGHT, WIDTH))
@@ -226,13 +219,14 @@ def test_outputs_in_the_data_folder_are_not_data(tmp_path):
     assert scene_of(read_data(tmp_path)) == TRAIN
 
 
-def test_reading_is_reused_until_a_file_changes(tmp_path, monkeypatch):
+def test_reading_is_reused_until_a_file_changes(tmp_path, tmp_path_factory, monkeypatch):
     yolo_folder(tmp_path, TRAIN)
     for path in tmp_path.iterdir():
         os.utime(path, (0, 0))
     read_data(tmp_path)
+    read_data(voc_folder(tmp_path_factory.mktemp("other"), VAL))
     with monkeypatch.context() as patch:
-        patch.setattr(reading, "_read", None)
+        patch.setattr(reading, "_annotations", None)
         assert scene_of(read_data(tmp_path, ["cat", "dog"], seed=1)) == TRAIN
     yolo_folder(tmp_path / "more", VAL)
     assert scene_of(read_data(tmp_path)) == TRAIN | VAL

@@ -99,6 +99,7 @@ def perfect(count, found):
         (0, 0, 100, -1),
         (200, 200, 100, 51 / 101),
         (200, 200, 300, 1),
+        (200, 200, None, 1),
     ],
 )
 def test_extremes(count, found, limit, wanted):

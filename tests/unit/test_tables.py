@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from garbling import garbled
 from mmunified.errors import UserError
 from mmunified.unit import table_task
 from mmunified.unit.data import GlueDataset, SnliVeDataset, TableDataset
@@ -69,13 +70,7 @@ def test_mistakes_name_the_line(tmp_path, name, text, message):
 def test_damaged_tables_are_read_or_refused(tmp_path, name):
     rng, outcomes = random.Random(0), set()
     for _ in range(150):
-        content = bytearray(FORMS[name].encode())
-        for _ in range(rng.randint(1, 3)):
-            at = rng.randrange(len(content))
-            content[at : at + rng.randint(0, 3)] = rng.choices(
-                b'",;\t\n\r\0\xff[{1', k=rng.randint(0, 2)
-            )
-        (tmp_path / name).write_bytes(content)
+        (tmp_path / name).write_bytes(garbled(FORMS[name].encode(), rng))
         with contextlib.suppress(UserError):
             outcomes |= {label for _, label in read(tmp_path / name)}
     assert outcomes == {"0", "1"}

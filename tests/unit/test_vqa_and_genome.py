@@ -3,6 +3,7 @@ import itertools
 import json
 import random
 import shutil
+from pathlib import Path
 from statistics import fmean
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 from mmdet.registry import DATASETS
 
+from garbling import damaged, garbled
 from mmunified.errors import UserError
 from mmunified.unit import published_tasks
 from mmunified.unit.data import VisualGenomeDataset, VQADataset
@@ -181,15 +183,46 @@ def test_attributes_stay_with_their_boxes_through_crops(root, tmp_path):
     assert seen == {0, 1, 2, 3}
 
 
-def damaged(value, rng):
-    """JSON with one value, at any depth, removed or replaced by one of another type."""
-    if not isinstance(value, dict | list) or not value or rng.random() < 0.1:
-        return rng.choice([None, "x", -1, 1e999, [], {}, [[]]])
-    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
-    value[key] = damaged(value[key], rng)
-    if rng.random() < 0.1:
-        del value[key]
-    return value
+def test_visual_genome_boxes_are_checked_against_their_images(root, tmp_path):
+    content = json.loads((root / "visual_genome/instances_val_split_by_coco_2017.json").read_text())
+    content["images"] = [
+        dict(id=1, file_name="VG_100K\\101.jpg"),
+        dict(id=2, file_name="102.jpg", width=128, height=128),
+    ]
+    boxes = [("1", [-8, 50, 20, 20]), (1, [70, 0, 9, 9]), (2, [0, 0, 9, 9])]
+    content["annotations"] = [dict(image_id=n, category_id="2", bbox=box) for n, box in boxes]
+    settings = published_tasks(root)["vg"].data[1] | dict(test_mode=True)
+    settings["ann_file"] = str(write_json(tmp_path / "a.json", content))
+    (row,) = rows_of(DATASETS.build(settings))
+    assert [(one["bbox"], one["bbox_label"]) for one in row["instances"]] == [([0, 50, 12, 64], 1)]
+    content["images"][1]["id"] = "1"
+    write_json(tmp_path / "a.json", content)
+    with pytest.raises(UserError, match="a.json.*two images have the id 1"):
+        DATASETS.build(settings)
+
+
+@pytest.mark.parametrize("task", ["vqa", "vg", "snli_ve"])
+def test_a_damaged_image_is_named_before_training(task, root, tmp_path):
+    settings = published_tasks(shutil.copytree(root, tmp_path / "data"))[task].data[0]
+    path = Path(DATASETS.build(settings).get_data_info(0)["img_path"])
+    content = path.read_bytes()
+    path.write_bytes(content[:-400] + content[-100:])
+    with pytest.raises(UserError, match=f"json.*{path.name} is damaged"):
+        DATASETS.build(settings)
+
+
+def test_garbled_lists_of_names_are_read_or_refused(root, tmp_path):
+    root, rng, outcomes = shutil.copytree(root, tmp_path / "data"), random.Random(0), set()
+    folder = root / "visual_genome"
+    vqa = published_tasks(root)["vqa"].data[1] | {"serialize_data": False}
+    for path in rng.choices([root / "vqa/answers_vqa.txt", *folder.glob("*/*_vocab.txt")], k=60):
+        clean = path.read_bytes()
+        path.write_bytes(garbled(clean, rng))
+        with contextlib.suppress(UserError):
+            convert_visual_genome(folder, folder / "1600-400-20", tmp_path)
+            outcomes.add(DATASETS.build(vqa).metainfo["classes"][0])
+        path.write_bytes(clean)
+    assert outcomes == {"<unk>"}
 
 
 def test_damaged_files_are_read_or_refused(root, tmp_path):

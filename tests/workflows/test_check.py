@@ -31,7 +31,10 @@ def test_check_finds_damage_inside_a_file(tmp_path):
     (voc_folder(tmp_path / "data", TRAIN) / "b.jpg").unlink()
     content = image(tmp_path / "data/b.png").read_bytes()
     write(tmp_path / "data/b.png", content[:100] + bytes(500) + content[600:])
-    assert "removed (1): b.png" in check(tmp_path / "data", tmp_path / "out")["report"]
+    assert (
+        "cannot be read (1): b.png is damaged"
+        in check(tmp_path / "data", tmp_path / "out")["report"]
+    )
 
 
 def test_boxes_are_drawn_in_place_on_a_copy():

@@ -1,12 +1,10 @@
 """Several tasks' data sets as one."""
 
-import random
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from mmdet.registry import DATASETS
 
 from mmunified.errors import UserError
@@ -50,12 +48,7 @@ class MultiTaskDataset:
     def __len__(self) -> int:
         return sum(map(len, self.tasks.values()))
 
-    def __getitem__(self, index: int | tuple[int, int]) -> dict:
-        """With an index and a seed, augmentation is the same in any worker and after resuming."""
-        if isinstance(index, tuple):
-            index, seed = index
-            random.seed(seed)
-            np.random.seed(seed)
+    def __getitem__(self, index: int) -> dict:
         spans = list(self.spans().items())
         name, span = spans[bisect_right([span.stop for _, span in spans], index)]
         packed = self.tasks[name][index - span.start]

@@ -3,17 +3,15 @@
 import logging
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
-from mmunified.data.images import inspect_image
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.unit.data.answers import AnswerDataset
-from mmunified.unit.data.files import Row, images_by_stem, read_table
+from mmunified.unit.data.files import Row, checked_images, images_by_stem, read_table
 from mmunified.unit.tokeniser import MAX_CHARACTERS
 
 ENTAILMENT = ("entailment", "neutral", "contradiction")
@@ -91,7 +89,7 @@ class TableDataset(AnswerDataset):
 
     def load_data_list(self) -> list[dict]:
         samples: list[dict] = []
-        inspect = cache(lambda path: inspect_image(Path(path)))
+        image_places: dict[str, str] = {}
         for line, row in self.rows():
             place = f"{self.ann_file}:{line}"
             sample: dict[str, Any] = {
@@ -100,10 +98,7 @@ class TableDataset(AnswerDataset):
             }
             if self.image:
                 sample["img_path"] = str(self.image_path(_field(row, self.image, place)))
-                try:
-                    inspect(sample["img_path"])
-                except UserError as error:
-                    raise UserError(f"{place}: {error} Correct the row, or `images`") from error
+                image_places.setdefault(sample["img_path"], place)
             if not self.test_mode or row.get(self.label.lower()):
                 label = _field(row, self.label, place)
                 if _key(label) not in self.labels:
@@ -113,6 +108,7 @@ class TableDataset(AnswerDataset):
             samples.append(sample)
         if not samples:
             raise UserError(f"{self.ann_file} has no rows under its header")
+        checked_images(image_places)
         return samples
 
 

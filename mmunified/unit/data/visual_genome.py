@@ -1,15 +1,23 @@
 """Visual Genome's boxes with their attributes, in COCO's layout."""
 
 import math
-from collections import defaultdict
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from mmdet.datasets import BaseDetDataset
 from mmdet.registry import DATASETS
 
+from mmunified.data.coco import plain_id
+from mmunified.data.findings import Findings
 from mmunified.errors import UserError
-from mmunified.unit.data.files import Paths, images_by_stem, read_names, reading_json
+from mmunified.unit.data.files import (
+    Paths,
+    checked_images,
+    images_by_stem,
+    read_names,
+    reading_json,
+    warn_of,
+)
 
 MAX_ATTRIBUTES = 16  # of a box
 
@@ -37,32 +45,59 @@ class VisualGenomeDataset(BaseDetDataset):
 
     def load_data_list(self) -> list[dict]:
         attributes = tuple(names[0] for names in read_synonyms(self.attributes))
-        paths, boxes = images_by_stem(self.images), defaultdict(list)
+        findings = Findings()
         with reading_json(self.ann_file, "Visual Genome in COCO's layout") as content:
             names = dict(sorted((int(c["id"]), str(c["name"])) for c in content["categories"]))
             labels = {number: label for label, number in enumerate(names)}
-            for one in content["annotations"]:
-                if box := self._box(one, labels[one["category_id"]], len(attributes)):
-                    boxes[one["image_id"]].append(box)
-            rows = []
-            for image in content["images"]:
-                path = paths.get(Path(image["file_name"]).stem)
-                if path is None:
-                    raise UserError(
-                        f"{self.ann_file}: {image['file_name']} is not in {self.images}"
-                    )
-                number = image["id"]
-                rows.append({"img_path": str(path), "img_id": number, "instances": boxes[number]})
+            rows = self._images(content["images"], findings)
+            for index, one in enumerate(content["annotations"]):
+                row, label = rows.get(plain_id(one["image_id"])), labels[int(one["category_id"])]
+                if row and (box := self._box(one, label, len(attributes), row)):
+                    row["instances"].append(box)
+                else:
+                    where = f"{self.ann_file}: annotations[{index}]"
+                    findings.add("dropped", "boxes with no area in a usable image", where)
+        warn_of(findings)
         if not rows:
-            raise UserError(f"{self.ann_file} lists no images")
+            raise UserError(f"{self.ann_file} lists no usable images")
         self._metainfo.update(
             classes=tuple(names.values()), category_ids=list(names), attributes=attributes
         )
+        return list(rows.values())
+
+    def _images(self, records: list[dict], findings: Findings) -> dict[int | str, dict]:
+        """A row without boxes for each image, by its id."""
+        paths, files = images_by_stem(self.images), {}
+        for image in records:
+            number, path = (
+                plain_id(image["id"]),
+                paths.get(PureWindowsPath(image["file_name"]).stem),
+            )
+            if path is None:
+                raise UserError(f"{self.ann_file}: {image['file_name']} is not in {self.images}")
+            if files.setdefault(number, str(path)) != str(path):
+                raise ValueError(f"two images have the id {number}")
+        facts, rows = checked_images(dict.fromkeys(files.values(), self.ann_file)), {}
+        for image in records:
+            number = plain_id(image["id"])
+            size = dict(zip(("width", "height"), facts[files[number]], strict=False))
+            if all(abs(float(image.get(key) or side) - side) <= 1 for key, side in size.items()):
+                rows[number] = {
+                    "img_path": files[number],
+                    "img_id": number,
+                    "instances": [],
+                    **size,
+                }
+            else:
+                reason = "images of another size than their labels declare"
+                findings.add("dropped", reason, files[number])
         return rows
 
-    def _box(self, one: dict, label: int, num_attributes: int) -> dict | None:
+    def _box(self, one: dict, label: int, num_attributes: int, image: dict) -> dict | None:
         x, y, width, height = map(float, one["bbox"])
-        if not (width > 0 and height > 0 and math.isfinite(x + y + width + height)):
+        x1, y1 = max(x, 0), max(y, 0)
+        x2, y2 = min(x + width, image["width"]), min(y + height, image["height"])
+        if not (x1 < x2 and y1 < y2 and math.isfinite(x + y + width + height)):
             return None
         ids = [int(n) - 1 for n in one.get("attribute_ids_max16", ()) if n > 0][:MAX_ATTRIBUTES]
         if max(ids, default=0) >= num_attributes:
@@ -72,7 +107,7 @@ class VisualGenomeDataset(BaseDetDataset):
             )
         row = [label, *ids, *[-1] * (MAX_ATTRIBUTES - len(ids))]
         return {
-            "bbox": [x, y, x + width, y + height],
+            "bbox": [x1, y1, x2, y2],
             "bbox_label": label if self.test_mode else row,
             "ignore_flag": int(one.get("iscrowd", 0)),
             "area": float(one.get("area", width * height)),

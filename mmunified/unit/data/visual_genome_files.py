@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from mmunified.data.images import inspect_image
+from mmunified.data.inspection import inspect_image
 from mmunified.errors import UserError
 from mmunified.unit.data.files import Paths, as_paths, images_by_stem, read_table, reading_json
 from mmunified.unit.data.visual_genome import MAX_ATTRIBUTES, read_synonyms

@@ -10,8 +10,16 @@ from mmdet.structures import DetDataSample
 
 from mmunified.errors import UserError, check_choice
 from mmunified.unit.data.answers import AnswerDataset
-from mmunified.unit.data.files import Paths, as_paths, images_by_stem, read_names, reading_json
+from mmunified.unit.data.files import (
+    Paths,
+    as_paths,
+    checked_images,
+    images_by_stem,
+    read_names,
+    reading_json,
+)
 from mmunified.unit.data.vqa_answers import soft_scores, with_unknown
+from mmunified.unit.tokeniser import MAX_CHARACTERS
 
 
 def coco_image_ids(path: str | Path) -> set[int]:
@@ -72,14 +80,16 @@ class VQADataset(AnswerDataset):
         numbered = ((stem.rpartition("_")[2], p) for stem, p in images_by_stem(self.images).items())
         paths = {int(number): str(path) for number, path in numbered if number.isdecimal()}
         held_out = coco_image_ids(self.held_out) if self.held_out else None
-        rows = []
+        rows, image_places = [], {}
         for file, image, row in self._read():
             if held_out is None or (image in held_out) == (self.split == "val"):
                 if image not in paths:
                     raise UserError(f"{file} asks about image {image}, not found in {self.images}")
                 rows.append({**row, "img_path": paths[image]})
+                image_places[paths[image]] = file
         if not rows:
             raise UserError(f"{self.questions[0]} has no {self.split} questions: check held_out")
+        checked_images(image_places)
         return rows
 
     def _read(self) -> Iterator[tuple[Path, int, dict]]:
@@ -91,6 +101,11 @@ class VQADataset(AnswerDataset):
                     for one in content["questions"]
                 ]
             for image, number, text in rows:
+                if len(text) > MAX_CHARACTERS:
+                    raise UserError(
+                        f"{file}: question {number} is over the limit of {MAX_CHARACTERS:,} "
+                        "characters. Shorten it"
+                    )
                 if truths is not None and number not in truths:
                     raise UserError(
                         f"{self.annotations[index]} does not answer question {number} of {file}: "

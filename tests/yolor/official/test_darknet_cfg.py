@@ -1,5 +1,10 @@
+import contextlib
+import random
+
+import numpy as np
 import pytest
 
+from garbling import garbled
 from mmunified.errors import UserError
 from mmunified.yolor.official.architectures import Architecture
 from mmunified.yolor.official.darknet_cfg import read_anchors
@@ -78,3 +83,12 @@ def test_other_spellings_of_the_same_network(tmp_path, text):
 def test_what_we_would_not_reproduce_is_named(tmp_path, old, new, cause):
     with pytest.raises(UserError, match=cause):
         read(tmp_path, TEXT.replace(old, new, 1))
+
+
+def test_a_garbled_file_is_read_or_refused(tmp_path):
+    rng, accepted = random.Random(0), []
+    for _ in range(400):
+        (tmp_path / "a.cfg").write_bytes(garbled(TEXT.encode(), rng))
+        with contextlib.suppress(UserError):
+            accepted.append(read_anchors(tmp_path / "a.cfg", TINY))
+    assert np.shape(accepted)[1:] == (3, 3, 2) and np.min(accepted) > 0 and len(accepted) < 400
