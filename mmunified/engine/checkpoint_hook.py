@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from mmdet.registry import HOOKS
-from mmengine.dist import broadcast, is_main_process, master_only
+from mmengine.dist import broadcast, broadcast_object_list, is_main_process, master_only
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
 
@@ -34,6 +34,24 @@ def _fingerprints(runner: Runner) -> list[int]:
     while hasattr(dataset, "dataset"):
         dataset = dataset.dataset
     return getattr(dataset, "fingerprints", [])
+
+
+@master_only
+def _take_over_folder(runner: Runner) -> dict:
+    """Spares an earlier run's files, and stores the config. Returns the best result to beat."""
+    folder, source = Path(runner.work_dir), Path(runner.cfg.filename or "")
+    copy = folder / source.name
+    copies = [source.name] if source.name and copy.resolve() != source.resolve() else []
+    origin = Path(host.checkpoint_to_load(runner) or folder / LAST).resolve().parent
+    goes_on = runner.iter > 0 and origin == folder.resolve()
+    if not goes_on and (aside := set_aside(folder, [*RUN_FILES, *copies], runner.timestamp)):
+        runner.logger.warning(f"Moved an earlier run's results to {aside}")
+    if copies and not copy.exists():
+        with replacing(copy) as partial:
+            partial.write_text(runner.cfg.pretty_text, "utf-8")
+    if not (folder / BEST).exists():
+        return {"best_score": -math.inf}
+    return read_checkpoint(folder / BEST)["meta"].get(_BEST_KEY, {})  # It may be newer than last.
 
 
 @HOOKS.register_module()
@@ -69,24 +87,11 @@ class BestAndLastCheckpointHook(Hook):
             elif not (folder / "last_checkpoint").exists():
                 runner.logger.warning(f"{folder} has no {LAST}: starting anew, with no load_from")
 
-    @master_only
     def before_train(self, runner: Runner) -> None:
         self._due_at = time.monotonic() + self.seconds
-        folder, hub = Path(runner.work_dir), runner.message_hub
-        source = Path(runner.cfg.filename or "")
-        copy = folder / source.name
-        copies = [source.name] if source.name and copy.resolve() != source.resolve() else []
-        origin = Path(host.checkpoint_to_load(runner) or folder / LAST).resolve().parent
-        goes_on = runner.iter > 0 and origin == folder.resolve()
-        if not goes_on and (aside := set_aside(folder, [*RUN_FILES, *copies], runner.timestamp)):
-            runner.logger.warning(f"Moved an earlier run's results to {aside}")
-        if (folder / BEST).exists():  # It may be later than last.pth.
-            hub.update_info_dict(read_checkpoint(folder / BEST)["meta"].get(_BEST_KEY, {}))
-        else:
-            hub.pop_info("best_score")
-        if copies and not copy.exists():
-            with replacing(copy) as partial:
-                partial.write_text(runner.cfg.pretty_text, "utf-8")
+        best = [_take_over_folder(runner)]
+        broadcast_object_list(best)
+        runner.message_hub.update_info_dict(best[0])
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
         counts_steps = not isinstance(runner.train_loop, EpochBasedTrainLoop)

@@ -10,12 +10,13 @@ from mmengine.runner import Runner
 from tqdm import tqdm
 
 from mmunified.engine.coco_metric import headline
+from mmunified.errors import printable
 
 
 @master_only
 def say(message: str) -> None:
     """A line on standard error, above any bar."""
-    tqdm.write(message, sys.stderr)
+    tqdm.write(printable(message), sys.stderr)
 
 
 @HOOKS.register_module()

@@ -165,6 +165,7 @@ def quiet_runner(cfg: Config, read: dict[str, dict] | None = None) -> Iterator[R
         cfg.visualizer = {**cfg.visualizer, "name": cfg.experiment_name}
     with (
         naming_bad_settings(),
+        patch.object(logging, "raiseExceptions", False),  # A full disk would fail each line.
         patch.object(CheckpointLoader, "load_checkpoint", partial(_load_without_code, read or {})),
     ):
         with redirect_stdout(io.StringIO()), patch.object(Runner, "dump_config"):
@@ -174,8 +175,6 @@ def quiet_runner(cfg: Config, read: dict[str, dict] | None = None) -> Iterator[R
         console.setLevel(logging.WARNING if is_main_process() else logging.ERROR)
         console.setFormatter(logging.Formatter())
         console.addFilter(lambda record: not _CHATTER.search(record.getMessage()))
-        for handler in files:  # On a full disk it would print a traceback for each line.
-            handler.handleError = lambda record: None
         try:
             yield runner
         finally:

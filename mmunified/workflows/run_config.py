@@ -75,9 +75,9 @@ def new_config(
 
 
 def _start_from(cfg: Config, weights: str, meta: dict) -> None:
-    if adopt_network(cfg, meta):
+    if adopted := adopt_network(cfg, meta):
         say("The network and optimiser are those of the checkpoint")
-    if not is_encoder(meta):
+    if adopted or not is_encoder(meta):
         settings.drop_pretrained(cfg)
     elif cfg.model.get("backbone", {}).get("init_cfg"):  # The other parts keep their own.
         cfg.model.backbone.init_cfg = None
@@ -101,13 +101,16 @@ def check_run(cfg: Config) -> None:
         raise UserError("best.pth is chosen by validation: lower train_cfg.val_begin")
 
 
-def stored_config(path: Path, model: str | Path, data: str | Path) -> Config:
-    """A run's config, read as data, for ``data``'s new place. ``model`` imports a user's parts."""
-    imports = _load(model, data).custom_imports
+def stored_config(path: Path, model: str | Path, data: str | Path, options: dict | None) -> Config:
+    """A run's config, read as data, for ``data``'s new place.
+
+    ``model`` imports a user's parts. It and ``options`` vouch for settings that could do harm.
+    """
+    own = _load(model, data)
     if not path.is_file():
         raise UserError(f"{path} is missing: start a new run with --weights {path.parent}/last.pth")
-    cfg = parse_config(path.read_text("utf-8"))
-    cfg.custom_imports = imports
+    cfg = parse_config(path.read_text("utf-8"), vouched=[own, options])
+    cfg.custom_imports = own.custom_imports
     source = str(job_for(cfg).read(data).source)
     for part in settings.components(cfg):
         if part.get("type") in ("FolderDataset", "ImageFolderDataset"):

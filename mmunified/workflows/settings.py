@@ -3,7 +3,7 @@
 import math
 import os
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,23 +13,13 @@ from mmengine.config import Config
 from mmengine.dist import get_world_size
 
 from mmunified.errors import UserError
+from mmunified.host.configs import components
 from mmunified.host.runner import as_list, merge_overrides
 
 LOADERS = ("train_dataloader", "val_dataloader", "test_dataloader")
 VALIDATIONS = 10  # in a run
 _TAKE_ANY_SIZE = ("YOLOR", "YOLORMultiPath", "RegionDetector")
 _SIZE_KEYS = {"size", "scale", "scales", "img_scale", "crop_size", "border"}
-
-
-def components(settings: Any) -> Iterator[dict]:
-    """Every dict in nested settings, outermost first."""
-    if isinstance(settings, dict):
-        yield settings
-    if isinstance(settings, Config | Mapping):
-        settings = list(settings.values())
-    if isinstance(settings, list | tuple):
-        for item in settings:
-            yield from components(item)
 
 
 def set_size(cfg: Config, size: int) -> None:
@@ -133,8 +123,11 @@ def drop_pretrained(cfg: Config) -> None:
     """Starts every part from random weights, so that nothing is downloaded."""
     cfg["load_from"] = None
     for part in components(cfg.model):
-        if any(one.get("type") == "Pretrained" for one in as_list(part.get("init_cfg"))):
+        rules = components(part.get("init_cfg"))
+        if any("checkpoint" in one or one.get("type") == "Pretrained" for one in rules):
             part["init_cfg"] = None
+        if isinstance(part.get("pretrained"), str):
+            part["pretrained"] = None
 
 
 def unfreeze(cfg: Config) -> None:

@@ -18,6 +18,7 @@ from mmunified.workflows.evaluate import evaluate
 from mmunified.workflows.jobs import job_for
 from mmunified.workflows.own_data import use_proposals
 from mmunified.workflows.pacing import epochs_within
+from mmunified.workflows.report.scores import BestValidation
 
 
 def train(
@@ -44,7 +45,7 @@ def train(
     read: dict[str, dict] = {}
     resuming = resume and (out / LAST).exists()
     if resuming:
-        cfg = run_config.stored_config(out / "config.py", model, data)
+        cfg = run_config.stored_config(out / "config.py", model, data, cfg_options)
         say(f"Resuming {out / LAST} with the settings in {out / 'config.py'}")
     else:
         _check_unused(out, resume)
@@ -69,8 +70,9 @@ def train(
                 _check_unused(out, resume)  # Another run may have come and gone since.
                 _spare_earlier_results(out)
             run_config.write_config(cfg, out / "config.py")
-        planned, best_epoch = _run(cfg, out, resuming, read)
-        validation = _report(cfg, out, data)
+        best = BestValidation()
+        planned, best_epoch = _run(cfg, out, resuming, read, best)
+        validation = _report(cfg, out, data, best)
     return {
         "checkpoint": str(out / BEST),
         "config": str(out / "config.py"),
@@ -112,7 +114,9 @@ def _working_in(out: Path) -> Iterator[None]:
             lock.release(force=True)
 
 
-def _run(cfg: Config, out: Path, resuming: bool, read: dict[str, dict]) -> tuple[int, int]:
+def _run(
+    cfg: Config, out: Path, resuming: bool, read: dict[str, dict], best: BestValidation
+) -> tuple[int, int]:
     """Trains, and returns the number of epochs and the best one."""
     run = Config({**cfg.to_dict(), "work_dir": str(out)}, format_python_code=False)
     if resuming:
@@ -120,16 +124,18 @@ def _run(cfg: Config, out: Path, resuming: bool, read: dict[str, dict]) -> tuple
         run.update(resume=True, load_from=str(out / LAST))
     with quiet_runner(run, read) as runner:
         runner.register_hook(ProgressBarHook())
+        runner.register_hook(best)
         runner.train()
     barrier()
     return runner.max_epochs, runner.message_hub.get_info("best_epoch")
 
 
-def _report(cfg: Config, out: Path, data: str | Path) -> dict:
+def _report(cfg: Config, out: Path, data: str | Path, best: BestValidation) -> dict:
     if is_main_process():
         job_for(cfg).draw_samples(out / BEST, cfg, out / "samples.jpg")
     validated = cfg.val_dataloader.dataset
-    return evaluate(
+    # A resumed run may not have beaten its earlier best.
+    return best.report(out / "report.html", out / BEST, Path(validated.source)) or evaluate(
         out / BEST,
         data,
         validated.split,

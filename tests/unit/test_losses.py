@@ -24,13 +24,14 @@ def scenes(seed, counts):
 
 @pytest.mark.legacy
 @pytest.mark.parametrize("seed, counts", [(0, (3, 0, 7)), (1, (1, 10)), (2, (0, 0))])
-def test_losses_are_those_of_mmdets_detr(seed, counts):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_losses_are_those_of_mmdets_detr(seed, counts, dtype):
     torch.manual_seed(seed)
     loss = dict(type="CrossEntropyLoss", bg_cls_weight=0.1, class_weight=1.0)
     ours, theirs = UniTDetectionHead(4, embed_dims=8), DETRHead(4, embed_dims=8, loss_cls=loss)
     theirs.load_state_dict(ours.state_dict())
     states, samples = torch.randn(3, len(counts), 10, 8), scenes(seed, counts)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast("cpu", dtype):
         found = ours.loss(states, samples)
     torch.testing.assert_close(found, theirs.loss(states, samples), rtol=1e-5, atol=1e-6)
     sum(found.values()).backward()  # With no boxes too: DDP waits for every gradient.

@@ -1,0 +1,27 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from families import small_run, train
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["fast-rcnn", "multipath", "unit"])
+def test_memory_is_flat_over_2000_steps_of_many_sizes(family, root, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("memory_run.py"), family, root, tmp_path]
+    found = json.loads(subprocess.check_output(command).splitlines()[-1])
+    print(found)
+    megabytes = found["megabytes"]
+    assert found["shapes"] > 1000 and len(megabytes) == 21
+    assert max(megabytes[10:]) < 1.03 * max(megabytes[:10])
+
+
+def test_the_logs_history_is_bounded(root, tmp_path):
+    runner = train(small_run("fast-rcnn", root), tmp_path, train_cfg__max_iters=2)
+    history = runner.message_hub.get_scalar("train/loss")
+    for _ in range(2000):
+        history.update(1.0)
+    assert len(history.data[0]) == 1000
