@@ -142,6 +142,14 @@ def test_resuming_runs_nothing_from_the_checkpoint():
     assert result(*RESUME)["epochs"] == 3
 
 
+def test_a_run_resumes_with_the_places_that_its_command_repeats():
+    Path("config.py").write_text(
+        changed(Path("config.py").read_text(), {"val_evaluator.outfile_prefix": "found"})
+    )
+    result(*RESUME, "--cfg-options", "val_evaluator.outfile_prefix=found")
+    assert json.loads(Path("found.bbox.json").read_text())
+
+
 def test_a_stored_model_is_used_without_its_places():
     changes = {
         "test_evaluator": [
@@ -220,7 +228,7 @@ def test_an_export_reads_no_weights_outside_its_folder(place, tmp_path):
 
 
 def test_names_stay_text_from_training_to_prediction():
-    names = ["../../ran/'''\n" + CODE, "<script>{{fileDirname}}$\\frac$", "\x1b]0;title\x07猫"]
+    names = ["../../ran/''' " + CODE, "<script>{{fileDirname}}$\\frac$", "\x9b2J猫"]
     for file in Path("data").glob("*/annotations.json"):
         labels = json.loads(file.read_text())
         for category, name in zip(labels["categories"], names, strict=True):
@@ -242,7 +250,8 @@ def test_names_stay_text_from_training_to_prediction():
         status, *texts = mmunified(*command.split())
         assert status == command.startswith("predict"), texts
         printed += "".join(texts)
-    assert "\x1b" not in printed and "\\x1b]0;title" in printed
+    assert not [line for line in printed.splitlines() if {"\x1b", "\x9b"} & set(line)]
+    assert "\\x9b2J猫" in printed and "broken\\x1b[2J.jpg" in printed
     assert all(path.parts[0] == "out" for path in set(Path().rglob("*")) - before)
     assert (
         "<script>" not in (page := Path("out/run/report.html").read_text()) and "<b>$" not in page

@@ -60,7 +60,7 @@ class StoredModel:
     @contextmanager
     def limiting_layers(self) -> Iterator[None]:
         """Stops the building of a model far larger than the weights, before its memory is used."""
-        stored = sum(tensor.numel() for tensor in self.state_dict.values())
+        stored = sum(one.numel() for one in self.state_dict.values() if isinstance(one, Tensor))
         room = _SPARE_PARAMETERS + _BUILT_FOR_EACH_STORED * stored
 
         def count(module: nn.Module, name: str, parameter: Tensor) -> None:

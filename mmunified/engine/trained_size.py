@@ -35,11 +35,17 @@ class TrainedSizeHook(Hook):
         self.default = default
 
     def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
-        if is_training(runner) or sizes_in_testing(runner.cfg) != self.default:
+        if is_training(runner) or not self.default or sizes_in_testing(runner.cfg) != self.default:
             return
         text = checkpoint.get("meta", {}).get("cfg", "")
-        sizes = sizes_in_testing(parse_config(text, only=("test_dataloader",)))
-        if sizes == self.default or list(map(type, sizes)) != list(map(type, self.default)):
+        try:
+            sizes = sizes_in_testing(parse_config(text, only=("test_dataloader",)))
+        except UserError:  # Another project's checkpoint, whose weights may still fit.
+            sizes = []
+        if sizes == self.default:
+            return
+        if list(map(type, sizes)) != list(map(type, self.default)):
+            runner.logger.warning(f"The checkpoint's size is unknown: testing at {self.default[0]}")
             return
         if "grid" in runner.cfg.model:  # An encoder's patches were scaled too.
             raise UserError(f"This encoder was trained at {sizes[0]}: use its run's config.py")

@@ -60,7 +60,7 @@ _DATA_GLOBALS: dict[str, Any] = {
     "numpy.core.numeric._frombuffer": _array_of,
     "numpy._core.numeric._frombuffer": _array_of,
     "builtins.bytes": lambda: b"",  # the content of an empty array, before protocol 3
-    "_codecs.encode": codecs.encode,
+    "_codecs.encode": lambda text, encoding: text.encode("latin1"),  # how pickle 2 writes bytes
     "builtins.set": set,
     "collections.Counter": Counter,
     "collections.OrderedDict": OrderedDict,

@@ -20,9 +20,11 @@ def adopt_network(cfg: Any, meta: dict) -> bool:
 
     Its pipelines and schedule stay. Returns whether anything changed.
     """
+    if cfg.model.get("type") != "UniT":
+        return False
     stored = parse_config(meta.get("cfg", ""), only=("model", "optim_wrapper"))
     models = [cfg.model, stored.get("model", {})]
-    if any(model.get("type") != "UniT" for model in models) or "optim_wrapper" not in stored:
+    if models[1].get("type") != "UniT" or "optim_wrapper" not in stored:
         return False
     if len({model.get("backbone", {}).get("depth") for model in models}) == 1:
         return False

@@ -47,7 +47,7 @@ def evaluate(
     """
     stored = read_model(checkpoint, cfg_options)
     curves = Curves.stored_in(read_checkpoint(curves_from)["meta"] if curves_from else stored.meta)
-    if stored.cfg.model.type == "CPC":
+    if is_encoder := stored.cfg.model.type == "CPC":
         cfg, source = _test_config(stored), Path(data).absolute()
         use_test_images(cfg, data, split)
     else:
@@ -63,6 +63,8 @@ def evaluate(
         stored.limiting_layers(),
         quiet_runner(cfg) as runner,
     ):
+        if is_encoder:  # Only its validation computes InfoNCE.
+            runner.model.test_step = runner.model.val_step
         record_matches(runner.test_loop)
         scores = Scores.of(runner.test_loop, split, runner.test())
     return scores.report(report, stored.path, source, curves, stored.trained_on)

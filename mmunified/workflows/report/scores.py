@@ -95,4 +95,4 @@ class BestValidation(Hook):
     def report(self, path: Path, checkpoint: Path, data: Path) -> dict | None:
         """As ``Scores.report``. None if a resumed run did not beat its earlier best."""
         curves, seen = Curves.stored_in(self._meta), trained_on({"meta": self._meta})
-        return self._scores and self._scores.report(path, checkpoint, data, curves, seen)
+        return self._scores.report(path, checkpoint, data, curves, seen) if self._scores else None
