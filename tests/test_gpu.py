@@ -1,13 +1,20 @@
 """CUDA against the CPU, whose values the other tests check."""
 
 import copy
+import re
+import subprocess
+import sys
+from pathlib import Path
 
+import mmdet
 import pytest
 import torch
 from mmengine.optim import build_optim_wrapper
 
 import mmunified
 from commands import result
+from implicit.stock import as_if_trained
+from mmunified.deploy.fast import GRAPHS_VARIABLE, fastest
 from mmunified.ops.roi_pool import ROUNDINGS, roi_max_pool
 from models import build, config, random_boxes, sample
 from regions import LITE, picture, small
@@ -88,6 +95,23 @@ def test_pretraining_and_the_hook(shapes, tmp_path):
     assert (tmp_path / "detector/encoder.pth").is_file()
 
 
+@pytest.mark.parametrize("name", [CONFIGS[0], LITE, UNIT])
+@torch.no_grad()
+def test_replayed_graphs_follow_their_inputs(name, monkeypatch):
+    model = as_if_trained(build(name)).cuda().eval()
+    eager = fastest(copy.deepcopy(model))
+    monkeypatch.setenv(GRAPHS_VARIABLE, "1")
+    replayed = fastest(model)
+    for seed, height in enumerate((96, 96, 96, 64, 96, 64)):
+        image = (255 * picture(height, seed=seed)[0]).byte()
+        found = [
+            one.test_step(dict(inputs=[image], data_samples=[sample(height, 128)]))[0]
+            for one in (replayed, eager)
+        ]
+        torch.testing.assert_close(*(one.pred_instances.scores[:5] for one in found))
+    assert len(replayed.extract_feat._recordings) == 2
+
+
 def test_predictions(trained, shapes):
     images = sorted((shapes / "test").glob("*.jpg"))
     found = [
@@ -95,3 +119,14 @@ def test_predictions(trained, shapes):
     ]
     best = [torch.tensor([entry["detections"][0]["box"] for entry in one]) for one in found]
     torch.testing.assert_close(*best, rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("name", ["yolor-tiny", "multipath-lite", "unit-lite"])
+def test_mmdets_inference_benchmark(name, shapes, tmp_path):
+    short = ["--epochs", 1, "--size", 96, "--scratch"]
+    run = result("train", name, "--data", shapes, "--out", tmp_path, *short)
+    tool = Path(mmdet.__file__).parent / ".mim/tools/analysis_tools/benchmark.py"
+    command = [sys.executable, tool, run["config"], "--checkpoint", run["checkpoint"]]
+    counts = ["--max-iter", "16", "--num-warmup", "4", "--log-interval", "8"]
+    printed = subprocess.check_output([*command, "--task", "inference", *counts], text=True)
+    assert float(re.search(r"Overall fps: ([\d.]+)", printed)[1]) > 0

@@ -4,9 +4,9 @@
     python tools/gpu_check.py tests learn --out OUT    # on the GPU machine, from the checkout
 
 That machine needs PyTorch, torchvision, timm, transformers, numba, OpenCV, matplotlib, SciPy,
-pytest and hypothesis; nvcc for the "ops" stage; and DETR and BERT in its Hugging Face cache for
-the "unit" stage. The rest is installed into .venv-gpu, on top of its Python. Each
-stage is stopped after nine minutes. Without a GPU the stages run on the CPU, and the table says so.
+psutil, pytest and hypothesis, and nvcc for the "ops" stage. The rest is installed into .venv-gpu,
+on top of its Python. Each stage is stopped after nine minutes; a benchmark's goes on with its
+trained weights if it is run again. Without a GPU the stages run on the CPU, and the table says so.
 """
 
 import argparse
@@ -25,20 +25,21 @@ PYTHON = ENVIRONMENT / "bin" / "python"
 PACKAGES = [
     *("mmdet==3.3.0", "mmcv-lite==2.1.0", "mmengine<0.11", "setuptools>=77,<81", "hotcoco"),
     *("addict", "yapf", "platformdirs", "termcolor", "terminaltables", "pycocotools", "shapely"),
-    *("rich", "markdown-it-py", "mdurl", "pygments", "six", "pytest-timeout"),
+    *("rich", "markdown-it-py", "mdurl", "pygments", "six", "pytest-timeout", "simplejpeg"),
 ]
 STAGE_SECONDS = 540
 
 CLI = ["-m", "_mmunified_cli"]
 PYTEST = ["-m", "pytest", "-q"]
-# Each stage's commands, as arguments of Python. {out} and {coco} are the options.
+BENCHMARK = ["tools/benchmark.py", "--offline", "--data", "{data}", "--out", "{out}/benchmark"]
+# Each stage's commands, as arguments of Python. {out} and {data} are the options.
 STAGES = {
     "tests": [[*PYTEST, "-m", "gpu"], [*PYTEST, "tests/workflows/test_train.py"]],
     "learn": [[*CLI, "demo", "--out", "{out}/demo"]],
-    "speed": [["tools/benchmark_step.py", "--models", "yolor-tiny", "yolor-csp", "yolor-p6"]],
-    "regions": [["tools/benchmark_rcnn.py"]],
-    "cpc": [["tools/benchmark_cpc.py"]],
-    "unit": [["tools/benchmark_unit.py", "--coco", "{coco}"]],
+    "yolor": [[*BENCHMARK, "yolor", "yolor-training"]],
+    "regions": [[*BENCHMARK, "multipath", "vgg16", "multipath-training"]],
+    "unit": [[*BENCHMARK, "detr", "detr-training"]],
+    "cpc": [[*BENCHMARK, "cpc-training"]],
     "ops": [[*CLI, "build-ops"], [*CLI, "info"], [*PYTEST, "tests/ops"], [*PYTEST, "-m", "gpu"]],
 }
 
@@ -72,13 +73,13 @@ def python(arguments: list[str], timeout: float) -> subprocess.CompletedProcess:
     return subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
 
 
-def run_stage(stage: str, out: Path, coco: Path) -> tuple[bool, float, str]:
+def run_stage(stage: str, out: Path, data: Path) -> tuple[bool, float, str]:
     """Whether it passed, its seconds, and the ends of its commands' output."""
     start, passed, tails = time.monotonic(), True, []
     with (out / f"{stage}.log").open("w") as log:
         for command in STAGES[stage]:
             left = STAGE_SECONDS - (time.monotonic() - start)
-            done = python([word.format(out=out, coco=coco) for word in command], left)
+            done = python([word.format(out=out, data=data) for word in command], left)
             log.write(done.stderr + done.stdout)
             passed &= done.returncode == 0
             tails += (done.stdout or done.stderr).splitlines()[-16:]
@@ -89,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("stages", nargs="+", choices=["fetch", *STAGES])
     parser.add_argument("--out", type=Path, default=ROOT / "work_dirs" / "gpu_check")
-    parser.add_argument("--coco", type=Path, default="data/coco", help="for the unit stage")
+    parser.add_argument("--data", type=Path, default="data/bccd", help="for the benchmarks")
     parser.add_argument("--python-version", default="3.12", help="of the GPU machine, for fetch")
     arguments = parser.parse_args()
     if "fetch" in arguments.stages:
@@ -111,7 +112,7 @@ def main() -> None:
         False,
     )
     for stage in stages:
-        passed, seconds, output = run_stage(stage, out, arguments.coco.absolute())
+        passed, seconds, output = run_stage(stage, out, arguments.data.absolute())
         failed |= not passed
         table.append(f"| {stage} | {'passed' if passed else 'FAILED'} | {seconds:.0f} |")
         details.append(f"\n## {stage}\n\n```\n{output}\n```")

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from mmunified.deploy.fold_affine import twin
 from mmunified.host.precision import MixedPrecisionModel, fastest_dtype
 
 _FUSED_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu"}
@@ -18,20 +17,20 @@ _FUSED_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu"}
 def pack_when_used(model: MixedPrecisionModel) -> None:
     """Each convolution and linear layer takes its final form at its first call.
 
-    The model must be channels last and on its final device. Its tensors are not changed in place.
+    The model must be folded, channels last and on its device. No tensor is changed in place.
     """
     on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     device, dtype = model.test_setting()
     with_onednn = device.type == "cpu" and on_x86 and torch.backends.mkldnn.is_available()
     with_onednn &= dtype in (torch.float32, fastest_dtype(device))
+    parent: Any
     for parent in list(model.modules()):
         for name, layer in parent._modules.items():
             if type(layer) in _PACKED and _pads_plainly(layer):
-                parent._modules[name] = own = twin(layer)
-                _narrow_at_first_call(own)
+                _narrow_at_first_call(layer)
                 if with_onednn:
-                    own.__class__ = _PACKED[type(own)]
-                    own.activation = _take_activation(parent, name)
+                    layer.__class__ = _PACKED[type(layer)]
+                    layer.activation = _take_activation(parent, name)
 
 
 def _pads_plainly(layer: Any) -> bool:

@@ -55,18 +55,18 @@ def best_after_nms(
     Returns:
         Each detection's row, label and score, (D,) each, by falling score.
     """
-    rows, labels = (scores > threshold).nonzero(as_tuple=True)
-    candidates = scores[rows, labels]
+    classes, scores = scores.shape[1], scores.flatten()
+    passing = (scores > threshold).nonzero()[:, 0]
+    candidates = scores[passing]
     if not len(candidates):
-        return rows, labels, candidates
-    boxes = boxes.reshape(len(boxes), -1, 4).expand(-1, scores.shape[1], -1)
+        return passing, passing, candidates
+    boxes = boxes.reshape(len(boxes), -1, 4).expand(-1, classes, -1)
     # Soft NMS lowers scores, so there a later pair can overtake an earlier one.
     count = 4 * limit if nms.get("type", "nms") == "nms" else len(candidates)
     while True:
         best_scores, best = candidates.topk(min(count, len(candidates)))
-        pairs = rows[best], labels[best]
-        detections, kept = batched_nms(boxes[pairs], best_scores, labels[best], nms)
+        rows, labels = passing[best] // classes, passing[best] % classes
+        detections, kept = batched_nms(boxes[rows, labels], best_scores, labels, nms)
         if len(kept) >= limit or count >= len(candidates):
-            chosen = best[kept[:limit]]
-            return rows[chosen], labels[chosen], detections[:limit, 4]
+            return rows[kept[:limit]], labels[kept[:limit]], detections[:limit, 4]
         count *= 4

@@ -1,4 +1,5 @@
 import colorsys
+from unittest.mock import Mock
 
 import cv2
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 from mmengine.registry import init_default_scope
 
 from mmunified.data.synthetic import write_shapes
-from mmunified.data.transforms import GREY, RandomHSVGain, resize_long_side
+from mmunified.data.transforms import GREY, RandomHSVGain, read_shrunk, resize_long_side
 from mmunified.yolor import MosaicDataset
 from mmunified.yolor.mosaic import LAYOUTS, Tile, compose, mix_up
 
@@ -109,3 +110,20 @@ def test_the_final_phase_reaches_live_loader_processes(tmp_path):
     for epoch, images in ((424, 18), (425, 4), (449, 4), (0, 18)):
         dataset.set_epoch(epoch, 450)
         assert {len(item["mixed_paths"]) for item in loader} == {images}
+
+
+def test_mixing_a_batch_decodes_each_of_its_images_once(tmp_path, monkeypatch):
+    init_default_scope("mmdet")
+    write_shapes(tmp_path, {"train": 24, "val": 1}, size=64)
+    images, read = dict(type="FolderDataset", source=str(tmp_path)), Mock(wraps=read_shrunk)
+    monkeypatch.setattr("mmunified.yolor.mosaic_dataset.read_shrunk", read)
+    dataset = MosaicDataset(images, [], 64, mixup=0.5, cache_megabytes=0, mix_batches=True)
+    np.random.seed(0)
+    for batch in torch.utils.data.DataLoader(dataset, 8, collate_fn=list):
+        own = [item["img_path"] for item in batch]
+        assert [call.args[0] for call in read.call_args_list] == own
+        assert {path for item in batch for path in item["mixed_paths"]} == set(own)
+        assert all(len(set(item["mixed_paths"][:4])) == 4 for item in batch)
+        read.reset_mock()
+    few = dataset.__getitems__(range(4))
+    assert len({path for item in few for path in item["mixed_paths"]}) > 4

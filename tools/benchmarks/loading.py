@@ -13,6 +13,7 @@ from benchmarks.comparing import Comparison, Ours
 from benchmarks.materials import Materials
 from benchmarks.sides import Job
 from mmdet.registry import DATASETS
+from torch.utils.data import DataLoader
 
 from mmunified.host.memory import keep_freed_memory
 from mmunified.workflows.own_data import use_data
@@ -20,6 +21,11 @@ from mmunified.workflows.settings import set_size
 from mmunified.workflows.zoo import load_config
 
 _MOSAICS = 128  # in a round
+_WAYS = {
+    "": {},
+    "not cached": {"cache_megabytes": 0, "mix_batches": False},
+    "not cached, `mix_batches`": {"cache_megabytes": 0, "mix_batches": True},
+}
 
 
 def stock_mosaics(ours: dict) -> dict:
@@ -49,8 +55,10 @@ def _mosaics(data: Path, size: int, changes: dict | None) -> Job:
     if changes is not None:
         keep_freed_memory()  # as in any run of ours
     dataset = DATASETS.build(stock_mosaics(settings) if changes is None else settings | changes)
-    indices = itertools.cycle(range(len(dataset)))
-    return Job(lambda: all(dataset[index] for index in itertools.islice(indices, _MOSAICS)))
+    order = itertools.cycle(range(len(dataset)))
+    size = cfg.train_dataloader.batch_size
+    batches = iter(DataLoader(dataset, size, sampler=order, collate_fn=list))
+    return Job(lambda: all(itertools.islice(batches, _MOSAICS // size)))
 
 
 def _ultralytics(given: Materials, index: Path, size: int) -> Job:
@@ -73,6 +81,6 @@ def mosaics(given: Materials) -> Iterator[Comparison]:
         for beside, peer, target in peers:
             ours = [
                 Ours(partial(_mosaics, data, size, changes), None, target, label)
-                for label, changes in (("", {}), ("not cached", {"cache_megabytes": 0}))
+                for label, changes in _WAYS.items()
             ]
             yield Comparison(f"{_MOSAICS} mosaics at {size}", beside, peer, ours, warm_ups=2)
