@@ -13,6 +13,7 @@ from mmengine.runner import Runner
 from mmunified.deploy.cuda_graphs import Replayed
 from mmunified.deploy.fold import fold
 from mmunified.deploy.packing import pack_when_used
+from mmunified.host.memory import keep_freed_memory
 from mmunified.host.precision import MixedPrecisionModel
 from mmunified.host.runner import bare_model
 from mmunified.unit import UniT
@@ -36,6 +37,7 @@ def fastest(model: Any) -> Any:
     model = folded(model)
     if isinstance(model, MixedPrecisionModel):
         pack_when_used(model)
+        keep_freed_memory()
         if os.environ.get(GRAPHS_VARIABLE) == "1" and model.test_setting()[0].type == "cuda":
             _replay_networks(model)
     return model
