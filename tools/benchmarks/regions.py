@@ -21,6 +21,7 @@ from mmunified.data.images import read_image
 from mmunified.deploy.fast import fastest
 from mmunified.deploy.pipeline import Pipeline
 from mmunified.deploy.predictor import run
+from mmunified.host.memory import keep_freed_memory
 from mmunified.host.precision import autocast
 from mmunified.ops.roi_pool import roi_max_pool
 from mmunified.workflows.settings import drop_pretrained, set_size
@@ -44,6 +45,8 @@ def _pooling(count: int, backward: bool, ours: bool) -> Job:
     """Each side gets its own layout: channels first for torchvision, and last for ours."""
     pool = roi_max_pool if ours else torchvision.ops.roi_pool
     layout = torch.channels_last if ours else torch.contiguous_format
+    if ours:
+        keep_freed_memory()  # as when we train or predict
     boxes = _proposals(count, 800, 1000)
     centre, half = (boxes[:, :2] + boxes[:, 2:]) / 2, (boxes[:, 2:] - boxes[:, :2]) / 2
     maps, upstream = {}, {}
