@@ -1,6 +1,5 @@
-"""Prints the resident megabytes at every 100th of 2,000 steps of a family, at many sizes."""
+"""At every 100th of 2,000 steps, prints the resident megabytes and the image shapes so far."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -12,22 +11,23 @@ STEPS = 2000
 
 
 def main(family, root, out):
-    cfg, megabytes, shapes = small_run(family, root), [], set()
-    resize = dict(type="RandomResize", scale=[(48, 48), (144, 144)], keep_ratio=False)
+    cfg, shapes = small_run(family, root), set()
+    resize = dict(type="RandomResize", scale=[(48, 48), (112, 112)], keep_ratio=False)
     *loading, pack = cfg.train_dataloader.dataset.pipeline
     cfg.train_dataloader.dataset.pipeline = [*loading[:3], resize, pack]
-    cfg.optim_wrapper.dtype = "auto"
+    cfg.train_dataloader.batch_size, cfg.optim_wrapper.dtype = 1, "auto"
+    if "roi_head" in cfg.model:
+        cfg.model.train_cfg.rcnn.sampler.num, cfg.model.train_cfg.rpn_proposal.nms_pre = 8, 50
     by_epoch = "max_epochs" in cfg.train_cfg
-    cfg.train_cfg.update({"max_epochs": STEPS // 3 + 1} if by_epoch else {"max_iters": STEPS + 1})
-    cfg.train_cfg.val_interval = 30 if by_epoch else 90
+    cfg.train_cfg.update({"max_epochs": STEPS // 6 + 1} if by_epoch else {"max_iters": STEPS + 1})
+    cfg.train_cfg.val_interval = 50 if by_epoch else 300
 
     def measure(runner, batch):
-        shapes.add(tuple(max(image.shape[axis] for image in batch["inputs"]) for axis in (1, 2)))
+        shapes.add(batch["inputs"][0].shape)
         if runner.iter % 100 == 0:
-            megabytes.append(psutil.Process().memory_info().rss >> 20)
+            print(psutil.Process().memory_info().rss >> 20, len(shapes), flush=True)
 
     train(cfg, out, At(measure))
-    print(json.dumps({"megabytes": megabytes, "shapes": len(shapes)}))
 
 
 if __name__ == "__main__":

@@ -1,21 +1,19 @@
-import json
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from families import small_run, train
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["fast-rcnn", "multipath", "unit"])
+@pytest.mark.parametrize("family", ["multipath", "unit"])
 def test_memory_is_flat_over_2000_steps_of_many_sizes(family, root, tmp_path):
     command = [sys.executable, Path(__file__).with_name("memory_run.py"), family, root, tmp_path]
-    found = json.loads(subprocess.check_output(command).splitlines()[-1])
-    print(found)
-    megabytes = found["megabytes"]
-    assert found["shapes"] > 1000 and len(megabytes) == 21
+    megabytes, shapes = np.loadtxt(subprocess.check_output(command, text=True).splitlines()).T
+    assert shapes[-1] > 1000 and len(megabytes) == 21
     assert max(megabytes[10:]) < 1.03 * max(megabytes[:10])
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from mmdet.registry import HOOKS
+from mmengine.config import Config
 from mmengine.dist import broadcast, broadcast_object_list, is_main_process, master_only
 from mmengine.hooks import Hook
 from mmengine.runner import EpochBasedTrainLoop, Runner
@@ -83,9 +84,12 @@ class BestAndLastCheckpointHook(Hook):
             self._lock = claim(folder)
         if host.is_resuming(runner) and not host.checkpoint_to_load(runner):
             if (folder / LAST).exists():
-                host.set_checkpoint_to_load(runner, folder / LAST)
+                host.set_checkpoint_to_load(runner, str(folder / LAST), resume=True)
             elif not (folder / "last_checkpoint").exists():
-                runner.logger.warning(f"{folder} has no {LAST}: starting anew, with no load_from")
+                runner.logger.warning(f"{folder} has no {LAST} to resume: starting anew")
+                source = runner.cfg.filename  # mmdet's --resume has erased its load_from.
+                weights = Config.fromfile(source).get("load_from") if source else None
+                host.set_checkpoint_to_load(runner, weights, resume=False)
 
     def before_train(self, runner: Runner) -> None:
         self._due_at = time.monotonic() + self.seconds

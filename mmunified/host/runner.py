@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from functools import partial
 from inspect import signature
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -37,8 +36,8 @@ def checkpoint_to_load(runner: Runner) -> str | None:
     return runner._load_from
 
 
-def set_checkpoint_to_load(runner: Runner, path: Path) -> None:
-    runner._load_from = str(path)
+def set_checkpoint_to_load(runner: Runner, path: str | None, resume: bool) -> None:
+    runner._load_from, runner._resume = path, resume
 
 
 def is_resuming(runner: Runner) -> bool:

@@ -16,6 +16,7 @@ from mmunified.host.runner import quiet_runner
 from mmunified.workflows.settings import VALIDATIONS
 
 _MARGIN = 0.92  # for hooks, checkpoints and a trial's noise
+_SIDE_SHARE = 0.2  # Loading and validation are multiplied too, and one stall would set their pace.
 _CLOSING_SECONDS = 3  # starting the real run, and drawing its pictures
 
 
@@ -26,7 +27,7 @@ def epochs_within(cfg: Config, deadline: float) -> int:
         # Long enough that a passing stall does not set the pace of a long run.
         trial = _slowest(float(np.clip(0.03 * (deadline - time.monotonic()), 2, 15)))
         first_epoch, epoch = _epoch_seconds(runner, trial)
-        validation = _validation_seconds(runner) + _saving_seconds(runner)
+        validation = _validation_seconds(runner, trial) + _saving_seconds(runner)
         # A hook that works before the first step declares how long.
         hooks = [hook for hook in runner.hooks if hasattr(hook, "expected_seconds")]
         opening = first_epoch - epoch + sum(hook.expected_seconds(runner) for hook in hooks)
@@ -84,7 +85,7 @@ def _epoch_seconds(runner: Runner, trial: float) -> tuple[float, float]:
     for group in wrapper.param_groups:
         group["lr"] = 0.0  # Without its warm-up the real rate could diverge.
     load = _batch_loader(loader)
-    cold, warm = _seconds(load, 0), _seconds(load, 0.2)
+    cold, warm = _seconds(load, 0), _seconds(load, _SIDE_SHARE * trial)
     batch = load()
     model.train_step(batch, wrapper)
     computing = _seconds(lambda: model.train_step(batch, wrapper), trial)
@@ -93,10 +94,11 @@ def _epoch_seconds(runner: Runner, trial: float) -> tuple[float, float]:
 
 
 @torch.no_grad()
-def _validation_seconds(runner: Runner) -> float:
+def _validation_seconds(runner: Runner, trial: float) -> float:
     loader, model = runner.val_dataloader, runner.model.eval()
     load = _batch_loader(loader)
-    loading, batch = _seconds(load, 0), load()
+    batch = load()
+    loading = _seconds(load, _SIDE_SHARE * trial / 2)
     model.val_step(batch)
-    computing = _seconds(lambda: model.val_step(batch), 0.2)
+    computing = _seconds(lambda: model.val_step(batch), _SIDE_SHARE * trial)
     return _step_seconds(loading, computing, loader.num_workers) * len(loader)

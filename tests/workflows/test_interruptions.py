@@ -107,3 +107,13 @@ def test_the_stock_runner_overwrites_no_config_and_no_result(recipe, tmp_path):
     options = {"resume": True, "load_from": str(aside / "last.pth"), "train_cfg.max_epochs": 2}
     assert as_mim_does(tmp_path / "small.py", **options)["small.py"] == mine.encode()
     assert second["last.pth"] in [path.read_bytes() for path in tmp_path.glob("before_*/last.pth")]
+
+
+def test_with_nothing_to_resume_mim_starts_from_the_configs_weights(recipe, whole, tmp_path):
+    path, weights = tmp_path / "tuned.py", whole / "best.pth"
+    path.write_text(f"_base_ = {str(recipe)!r}\nload_from = {str(weights)!r}")
+    cfg = Config.fromfile(path, format_python_code=False)
+    cfg.update(work_dir=str(tmp_path / "run"), resume=True, load_from=None)  # as --resume does
+    cfg.merge_from_dict({"train_cfg.max_epochs": 1, "optim_wrapper.optimizer.lr": 0})
+    found = Runner.from_cfg(cfg).train().backbone.conv1.weight
+    assert torch.equal(found.cpu(), read_checkpoint(weights)["state_dict"]["backbone.conv1.weight"])

@@ -92,6 +92,16 @@ def test_fine_tuning_keeps_the_rows_it_can_and_names_the_rest(trained, shapes, t
             assert torch.equal(tensor, old[name]), name
 
 
+def test_weights_are_read_once(trained, shapes, tmp_path, monkeypatch):
+    files, load = [], torch.load
+    monkeypatch.setattr(torch, "load", lambda *a, **k: files.append(a[0]) or load(*a, **k))
+    monkeypatch.setattr(
+        BestAndLastCheckpointHook, "before_train", Mock(side_effect=KeyboardInterrupt)
+    )
+    command = ["train", "yolor-tiny", "--data", shapes, "--out", tmp_path, "--size", 64]
+    assert mmunified(*command, "--weights", trained["checkpoint"])[0] == 130 and len(files) == 1
+
+
 def test_weights_of_another_model_are_refused(trained, shapes, tmp_path):
     command = ["train", "yolor-resnet18", "--data", shapes, "--out", tmp_path]
     message = refusal(*command, "--weights", trained["checkpoint"], *FROZEN, "model.variant=csp")
@@ -144,7 +154,7 @@ def test_a_diverged_run_stops_and_names_its_images(shapes, tmp_path):
 @pytest.mark.parametrize("first, later, validation, wanted", [(2, 2, 1, 41), (30, 10, 10, 3)])
 def test_minutes_buy_epochs(first, later, validation, wanted, trained, monkeypatch):
     monkeypatch.setattr(pacing, "_epoch_seconds", lambda *_: (first, later))
-    monkeypatch.setattr(pacing, "_validation_seconds", lambda runner: validation)
+    monkeypatch.setattr(pacing, "_validation_seconds", lambda *_: validation)
     monkeypatch.setattr(pacing.time, "monotonic", lambda: 0)
     assert pacing.epochs_within(Config.fromfile(trained["config"]), deadline=104) == wanted
 
@@ -189,6 +199,10 @@ def test_epochs_stretch_a_stock_schedule():
         ),
         (["yolor-tiny", "--cfg-options", "model.bbox_head.depth=3"], "depth"),
         (["yolor-tiny", "--cfg-options", "model.neck.type=Absent"], "Absent"),
+        (["yolor-tiny", "--cfg-options", "model.test_cfg.score_thr=low"], "give a number"),
+        (["yolor-tiny", "--cfg-options", "train_cfg.val_interval=0"], "val_interval"),
+        (["yolor-tiny", "--cfg-options", "train_cfg.val_begin=9999"], "val_begin"),
+        (["yolor-tiny", "--cfg-options", "randomness.seed=-1"], "Seed must be"),
     ],
 )
 def test_mistakes_are_named(words, message, shapes, tmp_path):
