@@ -79,7 +79,10 @@ def _read(source: Path, files: Files) -> ImageFolder:
     ]
     labelled = _splits_by_labels(source, paths, findings)
     stems = {path.stem for path in labelled}  # Under such a name elsewhere lies its mask.
-    places = _places_by_name(source, sorted(path for path in paths if path.stem not in stems))
+    named = _places_by_name(source, sorted(paths))
+    places = {path: place for path, place in named.items() if path.stem not in stems}
+    for path in sorted(named.keys() - places.keys() - labelled.keys()):
+        findings.add("dropped", "namesakes of labelled images, taken for their masks", path)
     places |= {path: (split, None) for path, split in labelled.items()}
 
     splits: dict[str, list[Picture]] = {"train": [], "val": [], "test": []}

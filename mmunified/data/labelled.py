@@ -65,7 +65,7 @@ class LabelledData:
 
     def most_objects(self) -> int:
         """The number of boxes in the most crowded image."""
-        return max(np.count_nonzero(s.instances["label"] >= 0) for s in self.everything)
+        return int(max(np.count_nonzero(s.instances["label"] >= 0) for s in self.everything))
 
     def summary(self) -> dict[str, Any]:
         return dict(

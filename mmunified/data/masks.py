@@ -6,7 +6,7 @@ import numpy as np
 
 from mmunified.data.images import MAX_PIXELS
 
-_NUMBERS = int, float, np.number
+_NUMBERS = int, float, np.integer, np.floating
 _FARTHEST = 10**6  # pixels. pycocotools lists every point of a polygon's outline.
 
 
@@ -20,10 +20,13 @@ def check_mask(mask: Any, shape: tuple[int, int] | None = None) -> None:
 
 def is_polygons(mask: Any) -> bool:
     return isinstance(mask, list) and all(
-        isinstance(polygon, list)
-        and all(isinstance(value, _NUMBERS) and abs(value) < _FARTHEST for value in polygon)
+        isinstance(polygon, list) and all(_is_coordinate(value) for value in polygon)
         for polygon in mask
     )
+
+
+def _is_coordinate(value: Any) -> bool:
+    return isinstance(value, _NUMBERS) and bool(-_FARTHEST < value < _FARTHEST)
 
 
 def _is_run_lengths(mask: Any) -> bool:

@@ -88,6 +88,13 @@ def test_masks_and_a_runs_pictures_are_no_training_images(tmp_path):
     assert sorted(folders) == ["more", "train", "train", "train"]
 
 
+def test_unlabelled_test_images_beside_labelled_ones_are_not_trained_on(tmp_path):
+    write_shapes(tmp_path, {"train": 4, "val": 2}, size=32)
+    found = read_images(write(tmp_path, "test/a.png", "masks/0001.png"))
+    assert [len(found.split(name)) for name in ("train", "val", "test")] == [4, 2, 1]
+    assert "taken for their masks (1)" in found.report()
+
+
 def test_detection_data_keeps_its_splits(shared):
     found, labelled = read_images(shared / "data/bccd"), read_data(shared / "data/bccd")
     assert found.has_boxes and len(found.split("train")) == 205

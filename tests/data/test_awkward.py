@@ -1,7 +1,9 @@
 """Every family, and every way to predict, sees awkward data as it would see clean data."""
 
+import os
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import mmengine
 import numpy as np
@@ -22,6 +24,7 @@ from data.awkward import SAVERS, UNUSABLE, class_of, scene, write_awkward
 from data.layouts import coco_folder
 from exports import assert_same_detections, small, table
 from mmunified.cpc.datasets import image_paths
+from mmunified.data import coco
 from mmunified.data.images import read_image
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
@@ -130,6 +133,7 @@ def test_every_way_to_predict_sees_the_same_image(name, awkward, tmp_path):
         np.testing.assert_allclose(found[:3], best, 1e-3)
 
 
+@pytest.mark.slow
 def test_an_export_scores_the_folder_as_its_checkpoint_does(awkward, tmp_path):
     run = result(
         "train", "yolor-tiny", "--data", awkward, "--out", tmp_path, "--size", 96, "--epochs", 40
@@ -150,6 +154,21 @@ def test_an_export_scores_the_folder_as_its_checkpoint_does(awkward, tmp_path):
     )
     best = mmengine.load(tmp_path / "p/predictions.json")[0]["detections"][0]["box"]
     np.testing.assert_allclose(best, scene("val", "turned 2.webp")[1], atol=12)
+
+
+@pytest.mark.parametrize("model", ["yolor-tiny", "cpc-lite"])
+def test_a_command_reads_the_labels_once_and_the_next_sees_an_edit(model, tmp_path):
+    data = write_awkward(tmp_path / "data")
+    for path in data.rglob("*.*"):
+        os.utime(path, (0, 0))
+    options = "--out", tmp_path / "run", "--size", 32, "--epochs", 1
+    with patch.object(coco, "_load", wraps=coco._load) as load:
+        run = result("train", model, "--data", data, *options)
+    assert sorted(call.args[0].parent.name for call in load.mock_calls) == ["train", "val"]
+    labels = data / "val/_annotations.coco.json"
+    labels.write_bytes(labels.read_bytes().replace(b"alpha.png", b"other.png"))  # as long as before
+    os.utime(labels, (0, 0))
+    assert result("test", run["checkpoint"], "--data", data)["images"] == len(USABLE) - 1
 
 
 def test_mim_trains_and_tests_and_names_what_it_left_out(awkward, tmp_path):

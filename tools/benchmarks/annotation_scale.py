@@ -1,13 +1,12 @@
 """A COCO file of 120,000 images and 900,000 boxes, beside one of a tenth of that.
 
-    python tools/benchmarks/annotation_scale.py
-
-The images are 64 pixels wide, so the figures are those of the annotations and not of decoding.
+The images are 64 pixels wide, so the figures are those of the annotations and not of decoding. Most
+are hard links, because deleting 120,000 files takes minutes on some disks.
 """
 
 import json
 import multiprocessing
-import tempfile
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,15 +16,17 @@ from typing import Any
 import cv2
 import numpy as np
 import psutil
-from benchmarks.growth import HEADER, measure
+from benchmarks.growth import measure
 from mmdet.registry import DATASETS
 from mmengine.config import Config
+from mmengine.logging import MMLogger
 from mmengine.registry import init_default_scope
 
 from mmunified.host.configs import config_root
 from mmunified.workflows.own_data import use_data
 
 SIZES = 12_000, 120_000
+DISTINCT_IMAGES = 20  # in each split
 BOXES_PER_IMAGE, CLASSES, SIDE = 7.5, 80, 64
 
 
@@ -37,9 +38,11 @@ def write_coco(folder: Path, images: int) -> None:
     (folder / "annotations").mkdir(parents=True)
     for split, ids in ("val", range(images // 24)), ("train", range(images // 24, images)):
         (folder / split).mkdir()
-        for n in ids:  # A comment makes each file differ from the others.
-            comment = b"\xff\xfe\x00\x0e%012d" % n
-            (folder / split / f"{n:012}.jpg").write_bytes(jpeg[:-2] + comment + jpeg[-2:])
+        paths = [folder / split / f"{n:012}.jpg" for n in ids]
+        for n, path in zip(ids, paths[:DISTINCT_IMAGES], strict=False):
+            path.write_bytes(jpeg[:-2] + b"\xff\xfe\x00\x0e%012d" % n + jpeg[-2:])  # a comment
+        for n in range(DISTINCT_IMAGES, len(paths)):
+            os.link(paths[n % DISTINCT_IMAGES], paths[n])
         count = round(BOXES_PER_IMAGE * len(ids))
         columns = (
             rng.integers(ids.start, ids.stop, count).tolist(),
@@ -58,6 +61,8 @@ def write_coco(folder: Path, images: int) -> None:
 
 def start_training(source: Path) -> list:
     """What `mim train` does with a *_custom.py config before its first step."""
+    os.environ["XDG_CACHE_HOME"] = str(source.with_name("cache"))  # No image is known yet.
+    MMLogger.get_instance("quiet", log_level="WARNING")
     init_default_scope("mmdet")
     cfg = Config.fromfile(config_root() / "yolor/yolor-tiny_coco.py", format_python_code=False)
     use_data(cfg, source)
@@ -115,9 +120,3 @@ def rows(folder: Path) -> Iterator[list[str]]:
         for job, (seconds, megabytes) in figures.items():
             jobs.setdefault(job, [job]).extend([size, f"{seconds:.2f}", f"{megabytes:,.0f}"])
     yield from jobs.values()
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for cells in HEADER, *rows(Path(scratch)):
-            print(" | ".join(cells))

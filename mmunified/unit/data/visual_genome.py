@@ -67,7 +67,8 @@ class VisualGenomeDataset(BaseDetDataset):
 
     def _images(self, records: list[dict], findings: Findings) -> dict[int | str, dict]:
         """A row without boxes for each image, by its id."""
-        paths, files = images_by_stem(self.images), {}
+        paths = images_by_stem(self.images)
+        files: dict[int | str, str] = {}
         for image in records:
             number, path = (
                 plain_id(image["id"]),
@@ -77,7 +78,8 @@ class VisualGenomeDataset(BaseDetDataset):
                 raise UserError(f"{self.ann_file}: {image['file_name']} is not in {self.images}")
             if files.setdefault(number, str(path)) != str(path):
                 raise ValueError(f"two images have the id {number}")
-        facts, rows = checked_images(dict.fromkeys(files.values(), self.ann_file)), {}
+        facts = checked_images(dict.fromkeys(files.values(), self.ann_file))
+        rows: dict[int | str, dict] = {}
         for image in records:
             number = plain_id(image["id"])
             size = dict(zip(("width", "height"), facts[files[number]], strict=False))
