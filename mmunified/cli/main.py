@@ -65,6 +65,12 @@ def run(arguments: Namespace) -> int:
         message = str(error).rpartition("UserError: ")[2].strip()
         print(f"mmunified: {printable(message)}", file=sys.stderr)
         return 2
+    except (AttributeError, TypeError) as error:  # Some settings are first read during the run.
+        if not options.get("cfg_options") or sys.flags.dev_mode:
+            raise
+        message = f"{error}. Check --cfg-options {' '.join(options['cfg_options'])}"
+        print(f"mmunified: {printable(message)} (PYTHONDEVMODE=1 shows where)", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("mmunified: interrupted", file=sys.stderr)
         return 130

@@ -93,6 +93,9 @@ def check_run(cfg: Config) -> None:
     """Refuses settings under which a run would fail late, or leave no best.pth."""
     if not cfg.get("val_cfg"):
         raise UserError("best.pth is chosen by validation, so val_cfg cannot be None")
+    saving = (cfg.get("default_hooks") or {}).get("checkpoint") or {}
+    if saving.get("type") != BestAndLastCheckpointHook.__name__:
+        raise UserError("default_hooks.checkpoint writes best.pth: leave its type as it is")
     length = "max_iters" if "max_iters" in cfg.train_cfg else "max_epochs"
     for key in {length, "val_interval"} & cfg.train_cfg.keys():
         if not isinstance(cfg.train_cfg[key], int | float) or cfg.train_cfg[key] < 1:

@@ -6,11 +6,13 @@ from functools import cache
 import pytest
 import torch
 
+from commands import mim
 from families import FAMILIES, STEPS, At, small_run, train
 from mmunified.data import FolderDataset
 from mmunified.engine import BestAndLastCheckpointHook
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.precision import GradScaler
+from mmunified.host.safe_config import config_text
 
 WORKERS = dict(train_dataloader__num_workers=2, train_dataloader__persistent_workers=True)
 
@@ -68,6 +70,15 @@ def test_a_resumed_run_ends_as_the_unbroken_one(family, options, unbroken, tmp_p
     # As under `mim train --resume`, which draws a new seed before it reads the checkpoint.
     train(cfg, moved, watch, resume=True, randomness__seed=None, **options)
     assert steps == list(range(4, STEPS))
+    assert_same_end(folder / "whole", moved)
+
+
+def test_mim_resumes_to_the_same_end(unbroken, tmp_path):
+    cfg, folder = unbroken("yolor-accumulating")
+    (tmp_path / "small.py").write_text(config_text(cfg))
+    moved = shutil.copytree(folder / "cut", tmp_path / "moved")
+    log = mim("train", "mmdet", tmp_path / "small.py", "--work-dir", moved, "--resume")
+    assert "resumed epoch: 1, iter: 4" in log
     assert_same_end(folder / "whole", moved)
 
 

@@ -202,6 +202,8 @@ def test_epochs_stretch_a_stock_schedule():
         (["yolor-tiny", "--cfg-options", "model.test_cfg.score_thr=low"], "give a number"),
         (["yolor-tiny", "--cfg-options", "train_cfg.val_interval=0"], "val_interval"),
         (["yolor-tiny", "--cfg-options", "train_cfg.val_begin=9999"], "val_begin"),
+        (["yolor-tiny", "--cfg-options", "default_hooks.checkpoint=None"], "writes best.pth"),
+        (["yolor-tiny", "--cfg-options", "train_dataloader=3"], "--cfg-options train_dataloader"),
         (["yolor-tiny", "--cfg-options", "randomness.seed=-1"], "Seed must be"),
     ],
 )
