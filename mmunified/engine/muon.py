@@ -32,6 +32,11 @@ class MuonAdamW(torch.optim.AdamW):
     ``betas[0]`` is the momentum.
     """
 
+    def load_state_dict(self, state: dict) -> None:
+        """Whether the step is fused depends on this machine, and not on the one that saved."""
+        groups = [{**group, "fused": self.defaults["fused"]} for group in state["param_groups"]]
+        super().load_state_dict({**state, "param_groups": groups})
+
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         groups = self.param_groups
