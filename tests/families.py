@@ -52,7 +52,16 @@ _RECIPES = {
     "yolor-multipath": ("unified/yolor-multipath-tiny_coco", {"model.proposals": 20}),
     "unit-implicit": ("unified/unit-lite-implicit_coco", {}),
 }
-FAMILIES = [*_RECIPES, "unit-tasks"]
+_RECIPES["multipath-mask"] = (
+    "multipath/multipath-lite-mask_coco",
+    _RECIPES["multipath"][1]
+    | {
+        "model.roi_head.mask_roi_extractor": dict(in_channels=16, out_channels=4),
+        "model.roi_head.mask_head": dict(in_channels=4, conv_out_channels=4),
+        "model.test_cfg.rcnn.max_per_img": 5,
+    },
+)
+FAMILIES = [*(name for name in _RECIPES if name != "multipath"), "unit-tasks"]  # Masks add to it.
 
 
 def small_run(family, root, data=None):

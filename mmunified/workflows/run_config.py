@@ -112,7 +112,7 @@ def stored_config(path: Path, model: str | Path, data: str | Path, options: dict
     own = _load(model, data)
     if not path.is_file():
         raise UserError(f"{path} is missing: start a new run with --weights {path.parent}/last.pth")
-    cfg = parse_config(path.read_text("utf-8"), vouched=[own, options])
+    cfg = parse_config(path.read_text("utf-8-sig"), vouched=[own, options])
     cfg.custom_imports = own.custom_imports
     source = str(job_for(cfg).read(data).source)
     for part in settings.components(cfg):
@@ -123,7 +123,7 @@ def stored_config(path: Path, model: str | Path, data: str | Path, options: dict
 
 def is_foreign(path: Path) -> bool:
     """Whether a file is there that no run wrote."""
-    return path.is_file() and not path.read_bytes().startswith(_HEADER.strip().encode())
+    return path.is_file() and _HEADER.strip().encode() not in path.read_bytes()[:200]
 
 
 def write_config(cfg: Config, path: Path) -> None:

@@ -22,9 +22,10 @@ def scenes(seed, counts):
     ]
 
 
-@pytest.mark.legacy
 @pytest.mark.parametrize("seed, counts", [(0, (3, 0, 7)), (1, (1, 10)), (2, (0, 0))])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.bfloat16, marks=pytest.mark.legacy), torch.float16]
+)
 def test_losses_are_those_of_mmdets_detr(seed, counts, dtype):
     torch.manual_seed(seed)
     loss = dict(type="CrossEntropyLoss", bg_cls_weight=0.1, class_weight=1.0)
