@@ -1,9 +1,10 @@
 """Image files. Every part of the product sees them upright, as 8-bit BGR."""
 
-from collections.abc import Iterator
+import struct
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import cv2
 import numpy as np
@@ -29,6 +30,7 @@ MAX_PIXELS = 160_000_000
 MAX_IMAGE_BYTES = 2 * 1024**3
 ANY_DEPTH = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
 JPEG_FORMATS = ("JPEG", "MPO")
+_PNG_START, _EXIF_BYTES = b"\x89PNG\r\n\x1a\n", 2**16
 _REDUCTIONS = {n: getattr(cv2, f"IMREAD_REDUCED_COLOR_{n}") for n in (8, 4, 2)}
 # For each EXIF orientation that needs one, `cv2.flip`'s code. From 5, it follows a transposition.
 _FLIPS = {2: 1, 3: -1, 4: 0, 6: 1, 7: -1, 8: 0}
@@ -99,7 +101,7 @@ def _decode(path: Path | str, header: Header, flags: int) -> np.ndarray:
 
 def from_pillow(image: Image.Image) -> np.ndarray:
     """What `read_image` gives for its file. Pillow itself turns a TIFF as it loads."""
-    orientation = 1 if image.format == "TIFF" else _orientation(image)
+    orientation = 1 if image.format == "TIFF" else _orientation(image.info.get("exif"), {})
     if image.mode.startswith(("I", "F")):  # convert() would clip these
         pixels = cv2.cvtColor(to_eight_bit(np.asarray(image)), cv2.COLOR_GRAY2BGR)
     else:
@@ -127,28 +129,45 @@ def read_header(path: Path | str) -> Header:
     """Decodes nothing, and refuses an image that would fill memory."""
     check_size(path, MAX_IMAGE_BYTES)
     with naming_damage(path), open(path, "rb") as file:
-        try:
-            image = Image.open(file)
-            bits = getattr(image, "tag_v2", {}).get(Tag.BitsPerSample, ())
-            is_deep_colour = len(bits) > 1 and bits[0] > 8
-            header = Header(image.format, image.size, _orientation(image), is_deep_colour)
-        except UnidentifiedImageError:  # Pillow has no mode for a TIFF of floating-point colour.
-            tags = Image.Exif()
-            file.seek(0)
-            tags.load_from_fp(file)
-            header = Header("TIFF", (tags[Tag.ImageWidth], tags[Tag.ImageLength]), 1, True)
+        header = _png_header(file) if file.read(8) == _PNG_START else _pillow_header(file)
         if int(header.size[0]) * int(header.size[1]) > MAX_PIXELS:
             raise Image.DecompressionBombError
     return header
 
 
-def _orientation(image: Image.Image) -> int:
-    # `getexif` would decode a PNG, and would obey XMP tags, which browsers do not.
+def _pillow_header(file: BinaryIO) -> Header:
+    try:
+        image = Image.open(file)
+    except UnidentifiedImageError:  # Pillow has no mode for a TIFF of floating-point colour.
+        exif = Image.Exif()
+        file.seek(0)
+        exif.load_from_fp(file)
+        return Header("TIFF", (exif[Tag.ImageWidth], exif[Tag.ImageLength]), 1, True)
     tags = getattr(image, "tag_v2", {})
+    bits, orientation = tags.get(Tag.BitsPerSample, ()), _orientation(image.info.get("exif"), tags)
+    return Header(image.format, image.size, orientation, len(bits) > 1 and bits[0] > 8)
+
+
+def _png_header(file: BinaryIO) -> Header:
+    """Pillow refuses a PNG for its metadata, such as a profile or an editor's history of 1 MiB."""
+    chunks: dict[bytes, bytes] = {}
+    length, kind = struct.unpack(">I4s", file.read(8))
+    while kind != b"IDAT" and kind.isalpha():
+        end = file.tell() + length + 4  # after the checksum
+        if kind in (b"IHDR", b"eXIf"):
+            chunks.setdefault(kind, file.read(min(length, _EXIF_BYTES)))
+        file.seek(end)
+        length, kind = struct.unpack(">I4s", file.read(8))
+    size = struct.unpack_from(">II", chunks[b"IHDR"])
+    return Header("PNG", size, _orientation(chunks.get(b"eXIf"), {}))
+
+
+def _orientation(exif: bytes | None, tags: Mapping) -> int:
+    # `getexif` would obey XMP tags, which browsers do not. `tags` are a TIFF's own.
     with suppress(Exception):  # Broken EXIF spoils no pixel.
-        if "exif" in image.info:
+        if exif:
             tags = Image.Exif()
-            tags.load(image.info["exif"])
+            tags.load(exif)
         if tags.get(Tag.Orientation) in range(1, 9):
             return int(tags[Tag.Orientation])
     return 1

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import zlib
 from collections import Counter
 from collections.abc import Iterable
@@ -22,7 +23,9 @@ from mmunified.data.images import JPEG_FORMATS, naming_damage, read_header, read
 from mmunified.errors import UserError
 
 REMEMBERED_BYTES = 32 * 1024**2  # Fewer are checked again in a moment.
-_JPEG_COMPLAINT, _SCAN = "Corrupt JPEG data", b"\xff\xda"
+_JPEG_COMPLAINT = "Corrupt JPEG data"
+_JPEG_MARKER, _JPEG_END = re.compile(rb"\xff[^\0\xff]"), b"\xff\xd9"
+_SCAN, _BASELINE, _METADATA = 0xDA, 0xC0, range(0xE0, 0xFF)
 _PNG_END = b"\0\0\0\0IEND\xaeB`\x82"
 
 
@@ -79,7 +82,7 @@ def inspect_images(paths: Iterable[Path], findings: Findings) -> dict[Path, Imag
 
 def _memory_of(folder: str) -> Path:
     name = hashlib.sha256(os.fsencode(os.path.abspath(folder))).hexdigest()
-    return user_cache_path("mmunified") / "images-1" / f"{name}.json"
+    return user_cache_path("mmunified") / "images-2" / f"{name}.json"
 
 
 def _recall(folder: str) -> dict:
@@ -116,18 +119,38 @@ def _jpeg_complaint(path: Path, content: bytes) -> str:
     """
     import simplejpeg
 
+    tables, scans = _jpeg_picture(content)
     try:
-        simplejpeg.decode_jpeg(content, "GRAY", min_height=1, min_width=1, strict=True)
+        simplejpeg.decode_jpeg(tables + scans, "GRAY", min_height=1, min_width=1, strict=True)
     except ValueError as error:
         complaint = str(error)
         # A lost disk sector also shows as bytes left over, once its zeros have been decoded.
-        scan = content[content.rfind(_SCAN) : content.rfind(b"\xff\xd9")].rstrip(b"\0")
-        if _JPEG_COMPLAINT in complaint and ("extraneous" not in complaint or bytes(512) in scan):
+        has_hole = bytes(512) in scans.removesuffix(_JPEG_END).rstrip(b"\0")
+        if _JPEG_COMPLAINT in complaint and ("extraneous" not in complaint or has_hole):
             raise
         with Image.open(path) as image:
             image.load()  # Raises if it is cut short.
         return complaint
     return ""
+
+
+def _jpeg_picture(content: bytes) -> tuple[bytes, bytes]:
+    """The tables and the scans, without metadata, or the video or depth map that a phone appends.
+
+    libjpeg stops at its first complaint, so a harmless one would hide damage, or pass for it.
+    """
+    tables, position, is_baseline = bytearray(content[:2]), 2, False
+    while marker := _JPEG_MARKER.search(content, position):
+        code, start = marker[0][1], marker.end()
+        position = start + int.from_bytes(content[start : start + 2], "big")
+        is_baseline |= code == _BASELINE
+        if code not in _METADATA:
+            tables += content[marker.start() : position]
+        if code == _SCAN:
+            break
+    if is_baseline:  # Samsung's phones leave these unused fields of the scan at 0.
+        tables[-3:] = 0, 63, 0
+    return bytes(tables), b"".join(content[position:].partition(_JPEG_END)[:2])
 
 
 def _is_sound_png(path: Path, content: bytes) -> bool:

@@ -22,11 +22,13 @@ _REGISTRY_KEYS = {
     *("type", "constructor", "runner_type", "resize_type", "conv_type", "ema_type"),
     *("padding_mode", "collate_fn", "auto_wrap_policy", "param_init_fn", "check_fn"),
 }
-# Their values that are in no registry: RoI layers, NMS (which mmcv eval()s), clipping and padding.
+# Their values that are in no registry: RoI layers, NMS (which mmcv eval()s), clipping, padding, and
+# the layers of Cascade RPN and FPG.
 _UNREGISTERED_NAMES = {
     *(name for name in mmcv.ops.__all__ if "RoI" in name),
     *("nms", "soft_nms", "nms_rotated", "norm", "value"),
     *("zeros", "circular", "constant", "edge", "symmetric"),
+    *("dilation", "offset", "conv", "interpolation_conv", "last_conv"),
 }
 # The host imports a scope as a package.
 _SCOPE_KEYS, _SCOPES = ("_scope_", "default_scope"), ("mmdet", "mmengine")
@@ -61,9 +63,12 @@ def check_types(settings: Any, vouched: Any = ()) -> None:
         vouched: The user's own settings. What they hold may also reach outside.
     """
     registered = _registered_components()
-    own = {repr(_plain(value)) for _, _, value, _ in _entries(vouched, "")}
+    entries = list(_entries(vouched, ""))
+    own = {repr(_plain(value)) for _, _, value, _ in entries}
+    # Such as Albu's steps. A dotted name could be any function.
+    names = {*registered, *(v for _, key, v, _ in entries if key == "type" and _is_word(v))}
     for where, key, value, holder in _entries(settings, "config"):
-        _check_name(key, value, where, registered)
+        _check_name(key, value, where, names)
         if key in _SIDE_KEYS and _least(value) > MAX_SIDE:
             raise UserError(f"{where} is {value!r}, over the limit of {MAX_SIDE:,}. Lower it.")
         ours = getattr(registered.get(holder), "__module__", "").startswith("mmunified.")

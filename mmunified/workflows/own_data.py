@@ -99,9 +99,15 @@ def _make_room(model: dict, boxes: int) -> None:
         return
     for task in model.get("tasks", {}).values():
         if "num_classes" in task["head"]:
-            task["head"]["test_cfg"] = {"max_per_img": boxes}
-    boxes = min(boxes, model.get("num_queries", boxes))  # mmdet's DETR would fail on more.
-    least = {"max_per_img": boxes, "nms_pre": 4 * boxes}
+            own = task["head"].get("test_cfg") or {}
+            task["head"]["test_cfg"] = {
+                **own,
+                "max_per_img": max(boxes, own.get("max_per_img") or 0),
+            }
+    # mmdet's DETR and Sparse R-CNN would fail on more.
+    queries = model.get("num_queries") or (model.get("rpn_head") or {}).get("num_proposals")
+    boxes = min(boxes, queries or boxes)
+    least = {"max_per_img": boxes, "topk": boxes, "nms_pre": 4 * boxes}
     testing = model.get("test_cfg") or {}
     for stage in components(testing):
         proposes = stage is testing.get("rpn")

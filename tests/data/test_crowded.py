@@ -1,10 +1,13 @@
 """Images with more objects than COCO's 100."""
 
 import logging
+from pathlib import Path
 
+import mmdet
 import pytest
 import torch
 from mmdet.registry import DATASETS, METRICS, MODELS
+from mmengine.config import Config
 from mmengine.dataset import pseudo_collate
 from mmengine.registry import init_default_scope
 
@@ -74,6 +77,27 @@ def test_limits_follow_only_crowded_data(tmp_path):
     )
     assert prepared("implicit/rtmdet-tiny-implicit", crowded).model.test_cfg.max_per_img == 1500
     assert detection_task(crowded).settings["head"]["test_cfg"] == {"max_per_img": 1500}
+
+
+@pytest.mark.parametrize(
+    "name, key, limit",
+    [
+        ("sparse_rcnn/sparse-rcnn_r50_fpn_1x", "max_per_img", 100),  # It has 100 proposals.
+        ("centernet/centernet_r18_8xb16-crop512-140e", "topk", 500),
+    ],
+)
+def test_a_stock_model_is_asked_for_as_many_boxes_as_it_can_give(name, key, limit, tmp_path):
+    cfg = Config.fromfile(Path(mmdet.__file__).parent / f".mim/configs/{name}_coco.py")
+    use_data(cfg, crowd(tmp_path, 301))
+    assert [part[key] for part in components(cfg.model.test_cfg) if key in part] == [limit]
+
+
+def test_a_units_higher_limit_stays(tmp_path):
+    cfg = config("unit/unit-lite_coco")
+    (task,) = cfg.model.tasks.values()
+    task.head.test_cfg = {"max_per_img": 900}
+    use_data(cfg, crowd(tmp_path, 120))
+    assert task.head.test_cfg == {"max_per_img": 900}
 
 
 def test_too_few_queries_are_named(tmp_path, monkeypatch):

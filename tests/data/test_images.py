@@ -4,7 +4,7 @@ import random
 import cv2
 import numpy as np
 import pytest
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 
 from data.layouts import image, write
 from garbling import garbled
@@ -101,6 +101,45 @@ def test_a_cameras_padding_is_kept_and_reported(tmp_path):
     assert findings.lines() == [
         f"Suspicious: JPEG files with stray bytes, perhaps damaged (1): {path}"
     ]
+
+
+def before_tables(extra):
+    return lambda content: content.replace(b"\xff\xdb", extra + b"\xff\xdb", 1)
+
+
+def zeroed_scan_fields(content):
+    fields = content.index(b"\xff\xda") + 11
+    return content[:fields] + bytes(3) + content[fields + 3 :]
+
+
+VIDEO = b"ftypmp42\xff\xda" + bytes(900) + b"moov\xff\xd9"
+QUIRKS = {
+    "half a colour profile": before_tables(b"\xff\xe2\0\x14ICC_PROFILE\0\1\2half"),
+    "stray bytes in the header": before_tables(b"\1\2\3"),
+    "Samsung's scan": zeroed_scan_fields,
+    "padding and a video": lambda content: content[:-2] + bytes(99) + content[-2:] + VIDEO,
+}
+
+
+@pytest.mark.parametrize("quirk", QUIRKS.values(), ids=QUIRKS)
+def test_a_cameras_quirk_neither_drops_a_jpeg_nor_hides_damage(tmp_path, quirk):
+    pixels = np.random.default_rng(0).integers(0, 255, (96, 128, 3), np.uint8)
+    path = tmp_path / "a.jpg"
+    Image.fromarray(pixels).save(path)
+    content, wanted = path.read_bytes(), read_image(path)
+    write(path, quirk(content))
+    assert inspect_image(path)[:2] == (128, 96) and (read_image(path) == wanted).all()
+    write(path, quirk(content[:2000] + content[-2:]))
+    with pytest.raises(UserError, match="damaged"):
+        inspect_image(path)
+
+
+def test_a_png_with_megabytes_of_metadata_is_read(tmp_path):
+    history, exif = PngImagePlugin.PngInfo(), Image.Exif()
+    history.add_text("Raw profile type xmp", "edit" * 2**19, zip=True)
+    exif[274] = 6
+    path = image(tmp_path / "a.png", (16, 8), pnginfo=history, exif=exif)
+    assert inspect_image(path)[:3] == (8, 16, 6) and read_image(path).shape == (16, 8, 3)
 
 
 def test_a_large_folder_is_checked_again_only_where_it_changed(tmp_path, monkeypatch):

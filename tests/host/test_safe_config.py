@@ -29,6 +29,8 @@ values = st.recursive(
         "retinanet/retinanet_tta.py",
         "yolox/yolox_tiny_8xb8-300e_coco.py",
         "detr/detr_r50_8xb2-150e_coco.py",
+        "cascade_rpn/cascade-rpn_r50-caffe_fpn_1x_coco.py",
+        "fpg/retinanet_r50_fpg_crop640_50e_coco.py",
     ],
 )
 def test_stock_configs_read_back_from_both_texts(name):
@@ -125,6 +127,14 @@ def test_what_the_user_vouches_for_may_reach_outside():
     check_types(settings, [Config({"a": 1}), {"val_evaluator.outfile_prefix": "found"}])
     with pytest.raises(UserError, match="outfile_prefix is 'found'"):
         check_types(settings, {"val_evaluator.outfile_prefix": "another"})
+
+
+def test_a_run_with_albus_steps_resumes_under_its_own_config():
+    cfg = Config.fromfile(STOCK_CONFIGS / "albu_example/mask-rcnn_r50_fpn_albu-1x_coco.py")
+    assert parse_config(config_text(cfg), vouched=cfg).to_dict() == cfg.to_dict()
+    for stored, own in [("Blur", {"name": "Blur"}), ("os.getcwd", {"type": "os.getcwd"})]:
+        with pytest.raises(UserError, match="not a registered name"):
+            check_types({"type": stored}, own)
 
 
 def test_a_trained_model_loses_its_places_and_keeps_the_rest():
