@@ -6,6 +6,7 @@ import random
 
 import pytest
 
+from data.layouts import image
 from garbling import garbled
 from mmunified.errors import UserError
 from mmunified.unit import table_task
@@ -83,6 +84,13 @@ def test_a_task_takes_its_answers_from_the_table(root, tmp_path):
     assert task.data[0]["answers"] == ["no", "Yes"] and task.settings["head"] == {"num_answers": 2}
     with pytest.raises(UserError, match="a.csv:3: Cannot read .*9.jpg"):
         TableDataset(**{key: value for key, value in task.data[0].items() if key != "type"})
+
+
+def test_an_image_is_found_whatever_the_case_and_accents_of_its_name(tmp_path):
+    photo, table = image(tmp_path / "photos/cafe\u0301.JPG"), tmp_path / "a.csv"
+    table.write_text("photo,label\nPhotos\\café.jpg,yes\n", "utf-8")
+    dataset = TableDataset(str(table), [], "label", ["yes", "no"], image="photo")
+    assert dataset.get_data_info(0)["img_path"] == str(photo)
 
 
 def test_glue_skips_rows_that_lack_fields(tmp_path):

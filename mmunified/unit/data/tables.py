@@ -1,14 +1,18 @@
 """Tasks whose data is a table: a user's own, GLUE and SNLI-VE."""
 
 import logging
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from mmdet.registry import DATASETS
 from mmengine.logging import print_log
 
+from mmunified.data.files import fold
+from mmunified.data.images import find_images
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.unit.data.answers import AnswerDataset
 from mmunified.unit.data.files import Row, checked_images, images_by_stem, read_table
@@ -84,8 +88,21 @@ class TableDataset(AnswerDataset):
         return read_table(Path(self.ann_file))
 
     def image_path(self, name: str) -> Path:
-        folder = Path(self.images) if self.images else Path(self.ann_file).parent
-        return folder / PureWindowsPath(name).as_posix()
+        """As on Windows and macOS, a name may differ from the file's in case or stored accents."""
+        path = self._folder / PureWindowsPath(name).as_posix()
+        alike = [] if os.path.exists(path) else self._by_folded_path.get(fold(str(path)), [])
+        return alike[0] if len(alike) == 1 else path
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self.images) if self.images else Path(self.ann_file).parent
+
+    @cached_property
+    def _by_folded_path(self) -> dict[str, list[Path]]:
+        paths: dict[str, list[Path]] = {}
+        for path in find_images(self._folder):
+            paths.setdefault(fold(str(path)), []).append(path)
+        return paths
 
     def load_data_list(self) -> list[dict]:
         samples: list[dict] = []
