@@ -102,7 +102,7 @@ def test_replayed_graphs_follow_their_inputs(name, monkeypatch):
     eager = fastest(copy.deepcopy(model))
     monkeypatch.setenv(GRAPHS_VARIABLE, "1")
     replayed = fastest(model)
-    for seed, height in enumerate((96, 96, 96, 64, 96, 64)):
+    for seed, height in enumerate((96, 96, 96, 160, 96, 160)):
         image = (255 * picture(height, seed=seed)[0]).byte()
         found = [
             one.test_step(dict(inputs=[image], data_samples=[sample(height, 128)]))[0]

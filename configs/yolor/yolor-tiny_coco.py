@@ -13,7 +13,7 @@ test_pipeline = _base_.test_pipeline
 test_pipeline[2].update(size=320)
 tta_pipeline = test_pipeline
 train_dataloader = dict(
-    dataset=dict(size=320, scale=0.5, final=dict(share=0.2, tiles=1, scale=0.2))
+    dataset=dict(size=320, scale=0.5, mix_batches=True, final=dict(share=0.2, tiles=1, scale=0.2))
 )
 val_dataloader = dict(dataset=dict(pipeline=test_pipeline))
 test_dataloader = val_dataloader

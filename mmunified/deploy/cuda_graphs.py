@@ -46,7 +46,9 @@ class Replayed:
 
     def _record(self, arguments: tuple) -> _Recording:
         inputs, graph = tree_map_only(Tensor, torch.clone, arguments), torch.cuda.CUDAGraph()
+        torch.clear_autocast_cache()  # The graph must not read a cast that is freed later.
         # A loader's threads may go on calling CUDA.
         with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             outputs = self.function(*inputs)
+        torch.clear_autocast_cache()
         return _Recording(graph, tree_flatten(inputs)[0], outputs)

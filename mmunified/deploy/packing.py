@@ -4,6 +4,7 @@ Left alone, autocast converts each weight at every call, and oneDNN rearranges i
 operators here are those that ``torch.compile`` emits, without its minutes of compiling.
 """
 
+from threading import Lock
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from mmunified.host.precision import MixedPrecisionModel, fastest_dtype
 
 _FUSED_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu"}
+_NARROWING = Lock()  # Threads may share a model.
 
 
 def pack_when_used(model: MixedPrecisionModel) -> None:
@@ -27,7 +29,7 @@ def pack_when_used(model: MixedPrecisionModel) -> None:
     for parent in list(model.modules()):
         for name, layer in parent._modules.items():
             if type(layer) in _PACKED and _pads_plainly(layer):
-                _narrow_at_first_call(layer)
+                layer.narrowing = layer.register_forward_pre_hook(_narrow)
                 if with_onednn:
                     layer.__class__ = _PACKED[type(layer)]
                     layer.activation = _take_activation(parent, name)
@@ -51,39 +53,45 @@ def _take_activation(parent: nn.Module, name: str) -> str:
     return "none"
 
 
-def _narrow_at_first_call(layer: nn.Module) -> None:
+def _narrow(layer: Any, inputs: tuple) -> None:
     """Heads that must stay in float32 turn autocast off, which shows only in a call."""
-
-    def narrow(layer: nn.Module, inputs: tuple) -> None:
-        hook.remove()
+    with _NARROWING:
+        if layer.narrowing is None:
+            return
         for name, tensor in list(layer.named_parameters()):
             probe = tensor.new_zeros(1, 1)
             setattr(layer, name, nn.Parameter(tensor.to(torch.mm(probe, probe).dtype), False))
+        layer.narrowing.remove()  # last, so that other threads wait until here
+        layer.narrowing = None
 
-    hook = layer.register_forward_pre_hook(narrow)
 
-
-class _PackedConv2d(nn.Conv2d):
+class _Packed(nn.Module):
     activation: str
 
+    def __getstate__(self) -> dict:
+        """A packed weight cannot be copied or pickled, so a copy packs its own."""
+        weight = nn.Parameter(self.weight.to_dense(), False)
+        return {**vars(self), "_parameters": {**self._parameters, "weight": weight}}
+
+
+class _PackedConv2d(_Packed, nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         geometry = self.padding, self.stride, self.dilation, self.groups
-        if not self.weight.is_mkldnn:
-            packed = torch.ops.mkldnn._reorder_convolution_weight(self.weight, *geometry, x.shape)
-            self.weight = nn.Parameter(packed, False)
+        if not (weight := self.weight).is_mkldnn:
+            packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
+            self.weight = weight = nn.Parameter(packed, False)
         return torch.ops.mkldnn._convolution_pointwise(
-            x.to(self.weight.dtype), self.weight, self.bias, *geometry, self.activation, [], ""
+            x.to(weight.dtype), weight, self.bias, *geometry, self.activation, [], ""
         )
 
 
-class _PackedLinear(nn.Linear):
-    activation: str
-
+class _PackedLinear(_Packed, nn.Linear):
     def forward(self, x: Tensor) -> Tensor:
-        if not self.weight.is_mkldnn:
-            self.weight = nn.Parameter(torch.ops.mkldnn._reorder_linear_weight(self.weight), False)
+        if not (weight := self.weight).is_mkldnn:
+            packed = torch.ops.mkldnn._reorder_linear_weight(weight)
+            self.weight = weight = nn.Parameter(packed, False)
         return torch.ops.mkldnn._linear_pointwise(
-            x.to(self.weight.dtype), self.weight, self.bias, self.activation, [], ""
+            x.to(weight.dtype), weight, self.bias, self.activation, [], ""
         )
 
 

@@ -20,6 +20,7 @@ from mmunified.host.safe_config import parse_config
 
 # Some parts build layers and then discard them: timm's classifiers, and those that SVD replaced.
 _SPARE_PARAMETERS, _BUILT_FOR_EACH_STORED = 2**30, 16
+KEPT_SETTINGS = ("model", "test_dataloader", "test_evaluator")
 _PARAMETER_OVERHEAD = 2**12  # A small layer costs its Python objects.
 
 
@@ -46,7 +47,7 @@ class StoredModel:
                 f"{path} does not hold its config and class names. For an official YOLOR file, "
                 "run `mmunified convert` first"
             )
-        cfg = parse_config(meta["cfg"], only=("model", "test_dataloader", "test_evaluator"))
+        cfg = parse_config(meta["cfg"], only=KEPT_SETTINGS)
         if _would_fetch_bert(cfg.get("model", {})):
             raise UserError(f"{path} does not hold its BERT's settings: train with UniTTaskHook")
         weights = checkpoint["state_dict"]

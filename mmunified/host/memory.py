@@ -4,7 +4,7 @@ import ctypes
 import platform
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # mallopt's numbers for them
-_GIBIBYTE = 2**30
+_GIBIBYTE, _MOST_BEFORE_2_35 = 2**30, 2**25
 
 
 def keep_freed_memory() -> None:
@@ -13,5 +13,7 @@ def keep_freed_memory() -> None:
     It would hand the activations back to the system, which then zeroes them again page by page.
     """
     if platform.libc_ver()[0] == "glibc":
-        for setting in (_TRIM_THRESHOLD, _MMAP_THRESHOLD):
-            ctypes.CDLL(None).mallopt(setting, _GIBIBYTE)
+        mallopt = ctypes.CDLL(None).mallopt
+        # Either setting stops glibc adapting the other, so it is both or none.
+        if mallopt(_MMAP_THRESHOLD, _GIBIBYTE) or mallopt(_MMAP_THRESHOLD, _MOST_BEFORE_2_35):
+            mallopt(_TRIM_THRESHOLD, _GIBIBYTE)

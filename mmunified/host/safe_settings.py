@@ -73,7 +73,7 @@ def check_types(settings: Any, vouched: Any = ()) -> None:
             raise UserError(f"{where} is {value!r}, over the limit of {MAX_SIDE:,}. Lower it.")
         ours = getattr(registered.get(holder), "__module__", "").startswith("mmunified.")
         is_outward = (
-            _is_place(key, value)
+            (_is_place(key, value) and not _is_users(registered.get(holder)))
             or (key in _REGISTRY_KEYS and _is_outward(registered.get(str(value))))
             or (not ours and _is_executable_file(key, value))
         )
@@ -99,10 +99,11 @@ def confined(settings: Any) -> Any:
             return part
         if is_foreign_metric(part):
             return {"type": "CocoMetric"}
+        is_users = _is_users(registered.get(str(part.get("type"))))
         return {
             key: copy(value)
             for key, value in part.items()
-            if key != "proposal_file" and not _is_place(key, value)
+            if key != "proposal_file" and (is_users or not _is_place(key, value))
         }
 
     return copy(settings)
@@ -164,6 +165,14 @@ def _check_name(key: Any, value: Any, where: str, registered: Collection[str]) -
 
 def _lineage(component: Any) -> list[str]:
     return [one.__name__ for one in getattr(component, "__mro__", ())]
+
+
+def _is_users(component: Any) -> bool:
+    """A network part that the user has imported may need its paths, and they trust it."""
+    package = getattr(component, "__module__", "").partition(".")[0]
+    inherited = {one.__module__.partition(".")[0] for one in getattr(component, "__mro__", ())}
+    is_plain = "Module" in _lineage(component) and "mmdet" not in inherited
+    return is_plain and package not in ("torch", "mmengine", "mmcv", "mmunified")
 
 
 def _is_outward(component: Any) -> bool:

@@ -7,6 +7,7 @@ from unittest.mock import patch
 from mmengine.config import Config
 from mmengine.dist import get_world_size
 
+from mmunified.deploy.stored import KEPT_SETTINGS
 from mmunified.engine import BestAndLastCheckpointHook
 from mmunified.engine.fine_tune import is_encoder
 from mmunified.engine.progress import say
@@ -102,6 +103,10 @@ def check_run(cfg: Config) -> None:
             raise UserError(f"train_cfg.{key}={cfg.train_cfg[key]}: set it to 1 or more")
     if cfg.train_cfg.get("val_begin", 1) > cfg.train_cfg.get(length, 1):
         raise UserError("best.pth is chosen by validation: lower train_cfg.val_begin")
+    try:
+        parse_config(config_text(cfg), only=KEPT_SETTINGS)
+    except UserError as error:
+        raise UserError(f"Our commands would refuse this model's checkpoint: {error}") from error
 
 
 def stored_config(path: Path, model: str | Path, data: str | Path, options: dict | None) -> Config:

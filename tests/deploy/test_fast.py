@@ -1,6 +1,8 @@
 """The form in which models predict, against the models as they are built."""
 
 import copy
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -85,6 +87,15 @@ def test_yolor_keeps_its_boxes_and_its_ap_in_bfloat16(trained, shapes):
         scores.append(result("test", checkpoint, *options)["metrics"]["coco/bbox_mAP"])
     assert boxes[0] != boxes[1] == pytest.approx(boxes[0], abs=0.3)
     assert scores[1] == pytest.approx(scores[0], abs=0.02)
+
+
+def test_threads_and_copies_share_a_predictor_from_its_first_call(trained, shapes):
+    image, options = shapes / "test/0001.jpg", {"model.test_dtype": "auto"}
+    wanted = mmunified.load(trained["checkpoint"], "cpu", options)(image)
+    predict = mmunified.load(trained["checkpoint"], "cpu", options)
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(predict, [image] * 4)) == [wanted] * 4
+    assert copy.deepcopy(predict)(image) == pickle.loads(pickle.dumps(predict))(image) == wanted
 
 
 def test_the_published_yolors_predict_in_the_fastest_type():

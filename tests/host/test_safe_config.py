@@ -4,8 +4,10 @@ from pathlib import Path
 import mmdet
 import numpy as np
 import pytest
+import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from mmdet.registry import MODELS
 from mmengine import Config
 
 from mmunified.errors import UserError
@@ -151,6 +153,13 @@ def test_a_trained_model_loses_its_places_and_keeps_the_rest():
         "metrics": [dict(type="CocoMetric")],
         "metric": dict(type="CocoMetric"),
     }
+
+
+def test_a_users_own_part_keeps_its_paths(monkeypatch):
+    monkeypatch.setitem(MODELS.module_dict, "Own", type("Own", (torch.nn.Module,), {}))
+    neck = dict(type="Own", table_path="table.csv")
+    text = config_text(dict(model=dict(neck=neck, backbone=dict(type="ResNet", pretrained="a"))))
+    assert parse_config(text, only=["model"]).model == dict(neck=neck, backbone=dict(type="ResNet"))
 
 
 def test_custom_imports_are_dropped():

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 from unittest.mock import Mock
 
+import mmdet
 import pytest
 import torch
 from mmengine.config import Config
@@ -256,3 +257,10 @@ def test_a_stock_model_trains_in_our_config(shapes, tmp_path):
     history = read_checkpoint(tmp_path / "run/last.pth")["message_hub"]["runtime_info"]["history"]
     (_, first), (_, second) = history["train/loss"]
     assert second < first
+
+
+def test_a_model_whose_checkpoint_would_be_refused_is_not_trained(shapes, tmp_path):
+    distilled = Path(mmdet.__file__).with_name(".mim") / "configs/ld"
+    config = distilled / "ld_r18-gflv1-r101_fpn_1x_coco.py"
+    assert "would refuse" in refusal("train", config, "--data", shapes, "--out", tmp_path / "run")
+    assert not (tmp_path / "run").exists()

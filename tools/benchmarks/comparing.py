@@ -64,19 +64,22 @@ class Comparison:
         theirs, matched = measured[0], measured[len(peers) - 1]
         for one, ours in zip(self.ours, measured[len(peers) :], strict=True):
             ratios = _ratios(theirs, ours)
-            missed = one.target and np.median(ratios) < one.target
             yield [
                 ", ".join(filter(None, [self.work, one.label])),
                 self.beside,
                 SHORT_NAMES.get(one.dtype, ""),
                 *(f"{1000 * np.median(side.seconds):,.0f}" for side in (theirs, ours)),
                 f"**{np.median(ratios):.1f}x** ({ratios.min():.1f}–{ratios.max():.1f})",
-                f"{one.target:g}x{', missed' if missed else ''}" if one.target else "",
+                target(one.target, np.median(ratios)),
                 f"{np.median(_ratios(matched, ours)):.1f}x" if dtype and one.dtype == dtype else "",
                 f"{theirs.megabytes:,.0f} → {ours.megabytes:,.0f}",
                 _use_of_device(ours, one.dtype),
                 self.accuracy(theirs.result, ours.result),
             ]
+
+
+def target(wanted: float | None, ratio: float) -> str:
+    return f"{wanted:g}x{', missed' if ratio < wanted else ''}" if wanted else ""
 
 
 def _ratios(theirs: Measured, ours: Measured) -> np.ndarray:

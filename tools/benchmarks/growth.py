@@ -1,10 +1,10 @@
 """How a job's time and memory grow when it is ten times as large."""
 
-import multiprocessing
 import resource
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+
+from benchmarks.sides import own_process
 
 # Given a size, makes its inputs and returns the work to be timed. It must be picklable: a
 # module's function, or a `functools.partial` of one.
@@ -24,15 +24,11 @@ def row(name: str, job: Job, usual: int, unit: str) -> list[str]:
 
 def measure(job: Job, size: int) -> tuple[float, float]:
     """The work's seconds, and the peak resident MB of a process that does nothing else."""
-    # Each process is a copy of one that has only imported the package, which takes seconds.
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mmunified"])
-    with ProcessPoolExecutor(1, context) as pool:
+    with own_process() as pool:
         return pool.submit(_run, job, size).result()
 
 
 def _run(job: Job, size: int) -> tuple[float, float]:
-    multiprocessing.set_start_method("fork", force=True)  # as MMEngine starts loader workers
     work = job(size)
     start = time.perf_counter()
     work()

@@ -6,23 +6,39 @@ import shutil
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import mmdet
 from benchmarks import ultralytics_peer
-from benchmarks.comparing import ON_GPU
+from benchmarks.comparing import ON_GPU, target
 from benchmarks.materials import COMMAND, TRAINED_SIZE, Materials
 from benchmarks.scoring import Truth
 
 from mmunified import load
 
 START_HEADER = ["Command", "Seconds (range)", "Target"]
-ACCURACY_HEADER = ["Model", "Epochs", "Seconds", "Peak MB", "Validation AP", "Test AP", "Ratio"]
+ACCURACY_HEADER = [
+    "Model",
+    "Epochs",
+    "Seconds",
+    "Peak MB",
+    "Validation AP",
+    "Test AP",
+    "Ratio",
+    "Target",
+]
 _OUR_EPOCHS = (4, 6, 8, 11, 16, 24, 36, 54)
 _RTMDET = Path(mmdet.__file__).parent / ".mim/configs/rtmdet/rtmdet_tiny_8xb32-300e_coco.py"
+
+# A process starts with its parent's peak memory, so the parent must be a small one.
+_LAUNCHER = """
+import resource, subprocess, sys, time
+start = time.monotonic()
+subprocess.check_call(sys.argv[1:], stdout=sys.stderr)
+print([time.monotonic() - start, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024])
+"""
 
 
 class _Trained(NamedTuple):
@@ -33,21 +49,17 @@ class _Trained(NamedTuple):
     validation: float
     test: float
 
-    def row(self, ratio: str = "") -> list[str]:
+    def row(self, ratio: str = "", wanted: str = "") -> list[str]:
         costs = (f"{value:,.0f}" for value in (self.seconds, self.megabytes))
         scores = (f"{value:.3f}" for value in (self.validation, self.test))
-        return [self.name, str(self.epochs), *costs, *scores, ratio]
+        return [self.name, str(self.epochs), *costs, *scores, ratio, wanted]
 
 
 def _timed(given: Materials, args: list, **settings: Any) -> tuple[float, float]:
     """The seconds and peak megabytes of a command that must succeed."""
+    command = [sys.executable, "-S", "-c", _LAUNCHER, *map(str, args)]
     with (given.out / "commands.log").open("a") as log:
-        start = time.monotonic()
-        process = subprocess.Popen([*map(str, args)], stdout=log, stderr=log, **settings)
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
-        raise RuntimeError(f"{args} failed: see {log.name}")
-    return time.monotonic() - start, usage.ru_maxrss / 2**10
+        return json.loads(subprocess.check_output(command, stderr=log, **settings))
 
 
 def _fresh(folder: Path) -> Path:
@@ -74,9 +86,9 @@ def commands(given: Materials) -> Iterator[list[str]]:
         [_fresh(scratch) and _timed(given, args, **path)[0] for _, args, _ in cases]
         for _ in range(3)
     ]
-    for (name, _, target), seconds in zip(cases, zip(*rounds, strict=True), strict=True):
+    for (name, _, limit), seconds in zip(cases, zip(*rounds, strict=True), strict=True):
         median = statistics.median(seconds)
-        wanted = f"Under {target}{', missed' * (median >= target)}" if target else ""
+        wanted = f"Under {limit}{', missed' * (median >= limit)}" if limit else ""
         yield [name, f"{median:.2f} ({min(seconds):.2f}–{max(seconds):.2f})", wanted]
 
 
@@ -112,6 +124,6 @@ def time_to_accuracy(given: Materials) -> Iterator[list[str]]:
     for peer in sorted(peers, key=lambda peer: peer.validation):
         while (not ours or ours.validation < peer.validation) and (epochs := next(lengths, 0)):
             ours = _train(given, "`yolor-tiny`", "yolor-tiny", epochs)
-        reached = ours.validation >= peer.validation
+        ratio = peer.seconds / ours.seconds * (ours.validation >= peer.validation)
         yield peer.row()
-        yield ours.row(f"**{peer.seconds / ours.seconds:.1f}x**" if reached else "Not reached")
+        yield ours.row(f"**{ratio:.1f}x**" if ratio else "Not reached", target(2, ratio))

@@ -40,12 +40,22 @@ Side = Callable[[], Job]  # It must be picklable: a module's function, or a part
 _job: Job  # this process's
 
 
+def own_process() -> ProcessPoolExecutor:
+    """A copy of a process that has only imported the package. CUDA survives no copying."""
+    multiprocessing.set_forkserver_preload(["mmunified"])
+    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
+    return ProcessPoolExecutor(1, context, _fork_workers)
+
+
+def _fork_workers() -> None:
+    """As MMEngine does."""
+    multiprocessing.set_start_method("fork", force=True)
+
+
 def measure(sides: Sequence[Side], rounds: int, warm_ups: int, count: bool) -> list[Measured]:
     """With ``count``, the first side's first warm-up counts its floating-point operations."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["mmunified"])
     with ExitStack() as stack:
-        pools = [stack.enter_context(ProcessPoolExecutor(1, context)) for _ in sides]
+        pools = [stack.enter_context(own_process()) for _ in sides]
         operations = [
             pool.submit(_prepare, side, warm_ups, count and pool is pools[0]).result()
             for pool, side in zip(pools, sides, strict=True)
@@ -59,7 +69,6 @@ def measure(sides: Sequence[Side], rounds: int, warm_ups: int, count: bool) -> l
 
 def _prepare(side: Side, warm_ups: int, count: bool) -> int:
     global _job
-    multiprocessing.set_start_method("fork", force=True)  # as MMEngine starts loader workers
     warnings.simplefilter("ignore")
     MMLogger.get_instance("benchmark", log_level="ERROR")
     init_default_scope("mmdet")
@@ -94,7 +103,7 @@ def _finish() -> tuple[float, Any, float | None]:
     global _job
     (kilobytes,) = re.findall(r"VmHWM:\s*(\d+)", _process().joinpath("status").read_text())
     megabytes, busy = int(kilobytes) / 2**10, None
-    if torch.cuda.is_initialized():
+    if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
         megabytes, seconds = torch.cuda.max_memory_allocated() / 2**20, _time()
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             _time()

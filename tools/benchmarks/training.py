@@ -1,7 +1,7 @@
 """Training steps of each method. The rate is 0, so that trained weights stay as they are."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -61,8 +61,10 @@ class Run(NamedTuple):
             model.load_state_dict(read_checkpoint(self.weights)["state_dict"])
         return model.to(DEVICE).train()
 
-    def job(self, step: Callable[[Any], dict], loader: Iterable) -> Job:
+    def job(self, step: Callable[[Any], dict], loader: Any) -> Job:
         """Its result is the first step's loss."""
+        if not len(loader):
+            raise ValueError(f"{self.data} has fewer than {self.batch_size} training images")
         np.random.seed(0)
         torch.manual_seed(0)
         batches, losses = itertools.chain.from_iterable(itertools.repeat(loader)), []
@@ -161,6 +163,6 @@ def detr(given: Materials) -> Iterator[Comparison]:
 
 def cpc(given: Materials) -> Iterator[Comparison]:
     for size, batch in ((32, 64), (64, 16)):
-        weights, scale = given.weights("cpc-lite"), 4 if ON_GPU else 1
+        weights, scale = given.weights("cpc-lite"), 3 if ON_GPU else 1
         run = Run("cpc-lite", given.unlabelled, weights, size, scale * batch, scale * 4)
         yield _comparison(run, "Plain", _plain_cpc, 3, accuracy=lambda pair, _: both("Loss", *pair))
