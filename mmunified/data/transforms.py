@@ -92,9 +92,7 @@ class RandomHSVGain(BaseTransform):
 
     def transform(self, results: dict) -> dict:
         gains = 1 + np.random.uniform(-1, 1, 3) * self.amounts
-        table = np.arange(256)[:, None, None] * gains  # (256, 1, 3)
-        table[..., 0] %= 180  # OpenCV's hue circle
         hsv = cv2.cvtColor(results["img"], cv2.COLOR_BGR2HSV)
-        hsv = cv2.LUT(hsv, table.clip(0, 255).astype(np.uint8))
+        hsv = cv2.transform(hsv, np.diag(gains))  # The next step wraps a hue past 180 round.
         results["img"] = cv2.cvtColor(hsv, cv2.COLOR_HSV2BGR)
         return results

@@ -16,7 +16,8 @@ def _norm_and_activation(variant: Variant, channels: int) -> OrderedDict[str, nn
     check_choice("activation", variant.activation, _ACTIVATIONS)
     return OrderedDict(
         bn=nn.BatchNorm2d(channels, eps=1e-3 if variant.paper_branch else 1e-4, momentum=0.03),
-        activate=_ACTIVATIONS[variant.activation](inplace=True),
+        # In place, SiLU and Mish would first copy their input for the backward pass.
+        activate=_ACTIVATIONS[variant.activation](inplace=variant.activation == "ReLU"),
     )
 
 

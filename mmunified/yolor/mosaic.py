@@ -1,7 +1,7 @@
 """The geometry of YOLOR's mosaics, for an output of side S.
 
 Tiles are laid on a canvas of side 2S, which is scaled about its centre and shifted onto the output.
-The canvas is never drawn: each tile's visible part is warped straight into the output.
+The canvas is never drawn: each tile's visible part is resized straight into the output.
 """
 
 from collections.abc import Sequence
@@ -60,22 +60,27 @@ def compose(tiles: Sequence[Tile], side: int, scale: float, translate: float) ->
     shift = side * np.random.uniform(0.5 - translate, 0.5 + translate, 2) - zoom * side
 
     image = np.full((side, side, 3), GREY, np.uint8)
-    extents = np.stack([corners, corners + sizes], axis=1).clip(0, 2 * side)  # (T, 2, 2)
-    windows = (extents * zoom + shift).round().clip(0, side).astype(int)
-    for tile, corner, (low, high) in zip(tiles, corners, windows, strict=True):
-        if (high > low).all():
-            # OpenCV maps pixel centres, and boxes measure from pixel corners.
-            x, y = corner * zoom + shift - low + (zoom - 1) / 2
-            image[low[1] : high[1], low[0] : high[0]] = cv2.warpAffine(
-                tile.image,
-                np.array([[zoom, 0, x], [0, zoom, y]]),
-                (high - low).tolist(),
-                borderMode=cv2.BORDER_REPLICATE,
-            )
+    seen = ((np.array([[0], [side]]) - shift) / zoom).clip(0, 2 * side)  # of the canvas
+    shown = (seen - corners[:, None]).clip(0, sizes[:, None])  # (T, 2, 2)
+    # Each tile's visible part, in whole pixels of its own and of the output. Resizing between those
+    # takes half the time of an exact warp, and its boxes get the same slight stretch.
+    sources = np.stack([np.floor(shown[:, 0] + 1e-6), np.ceil(shown[:, 1] - 1e-6)], axis=1)
+    targets = ((sources + corners[:, None]) * zoom + shift).round()
+    placed = []
+    for tile, source, target in zip(tiles, sources.astype(int), targets.astype(int), strict=True):
+        (low, high), (start, end) = target.clip(0, side), source
+        if (high > low).all() and (end > start).all():
+            size = target[1] - target[0]
+            part = cv2.resize(tile.image[start[1] : end[1], start[0] : end[0]], size.tolist())
+            (left, top), (right, bottom) = low - target[0], high - target[0]
+            image[low[1] : high[1], low[0] : high[0]] = part[top:bottom, left:right]
+            placed.append((tile.boxes.reshape(-1, 2, 2) - start) * size / (end - start) + target[0])
+        else:
+            placed.append(np.zeros((len(tile.boxes), 2, 2)))
 
-    placed = [tile.boxes.reshape(-1, 2, 2) + c for tile, c in zip(tiles, corners, strict=True)]
-    whole = np.concatenate(placed).clip(0, 2 * side) * zoom + shift
-    boxes = whole.clip(0, side)
+    bounds = targets.repeat([len(one) for one in placed], axis=0).clip(0, side)
+    boxes = np.concatenate(placed).clip(bounds[:, :1], bounds[:, 1:])
+    whole = np.concatenate(placed).clip(shift, 2 * side * zoom + shift)
     sides = boxes[:, 1] - boxes[:, 0]
     kept = (
         (sides.min(1) > 2)
