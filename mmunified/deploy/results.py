@@ -66,14 +66,15 @@ def _ranked(names: Sequence[str], scores: Iterable[float]) -> list[dict]:
 
 def _detections(found: InstanceData, task: Task, threshold: float) -> list[dict]:
     rows = zip(found.labels.tolist(), found.scores.tolist(), found.bboxes.tolist(), strict=True)
-    detections = []
+    detections, has_masks = [], "masks" in found  # Each such test lists the fields anew.
+    has_attributes = "attribute_scores" in found and task.attributes
     for index, (label, score, box) in enumerate(rows):
         if score >= threshold:
             detections.append({"label": task.classes[label], "score": score, "box": box})
-            if "masks" in found:
+            if has_masks:
                 mask = found.masks[index]
                 detections[-1]["mask"] = mask if isinstance(mask, dict) else _encoded(mask)
-            if "attribute_scores" in found and task.attributes:
+            if has_attributes:
                 ranked = _ranked(task.attributes, found.attribute_scores[index].tolist())
                 detections[-1]["attributes"] = ranked[:_ATTRIBUTES]
     return sorted(detections, key=lambda one: -one["score"])
