@@ -119,9 +119,13 @@ class BestAndLastCheckpointHook(Hook):
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
         metrics = metrics or {}
-        check_choice("default_hooks.checkpoint.metric", self.metric, metrics)
-        score, hub = metrics[self.metric], runner.message_hub
-        if host.is_training(runner) and score >= hub.get_info("best_score", -math.inf):
+        # mmdet's CocoMetric gives no result until the model detects something.
+        if any("loss" not in name for name in metrics):
+            check_choice("default_hooks.checkpoint.metric", self.metric, metrics)
+        score, hub = metrics.get(self.metric, math.nan), runner.message_hub
+        is_best = host.is_training(runner) and score >= hub.get_info("best_score", -math.inf)
+        hub.update_info("is_best", bool(is_best))
+        if is_best:
             best = {"best_score": score, "best_epoch": runner.epoch}
             hub.update_info_dict(best)
             self._save(runner, BEST, {_BEST_KEY: best})

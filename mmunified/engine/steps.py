@@ -11,7 +11,8 @@ from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmunified.host.loops import index_sampler, start_anywhere
+from mmunified.host.loops import index_sampler, recount_steps, start_anywhere
+from mmunified.host.runner import is_resuming, is_training
 
 # In the message hub, which checkpoints hold.
 DONE_IN_EPOCH_KEY, _ORDER_KEY = "steps_done_in_epoch", "sampler_seed"
@@ -49,6 +50,10 @@ class SeededStepsHook(Hook):
     """
 
     priority = "HIGHEST"  # before other hooks draw
+
+    def after_load_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
+        if is_training(runner) and is_resuming(runner):
+            recount_steps(runner, checkpoint, DONE_IN_EPOCH_KEY)
 
     def before_train(self, runner: Runner) -> None:
         hub, sampler = runner.message_hub, index_sampler(runner)

@@ -37,6 +37,8 @@ def _endless(batches: Any, first: int) -> Iterator[list]:
         return batches.from_step(first)
     if hasattr(sampler, "_indices_of_rank"):  # An InfiniteSampler, from which workers have drawn.
         sampler.indices = sampler._indices_of_rank()
+    for bucket in getattr(batches, "_aspect_ratio_buckets", ()):  # They hold some of those draws.
+        bucket.clear()
 
     def one_pass(number: int) -> Iterable[list]:
         if hasattr(sampler, "set_epoch"):
@@ -70,3 +72,30 @@ def start_anywhere(
     else:
         loop.dataloader_iterator = chain(repeat(None, loop.iter), loader)
         runner.logger.addFilter(lambda record: "Advance dataloader" not in record.getMessage())
+
+
+def recount_steps(runner: Runner, checkpoint: dict, done_key: str) -> None:
+    """Keeps a checkpoint's place in its run, if an epoch now has another number of steps.
+
+    The runner would go on from the old step's number, and so leave the schedule early or overrun
+    it. ``done_key`` names the steps taken in the epoch, in the checkpoint's message hub.
+    """
+    info = checkpoint.get("message_hub", {}).get("runtime_info", {})
+    if "max_iters" not in info or not isinstance(runner.train_loop, EpochBasedTrainLoop):
+        return
+    old, new = info["max_iters"] // info["max_epochs"], len(runner.train_dataloader)
+    if old == new:
+        return
+    before_epoch = checkpoint["meta"]["epoch"] * new
+    step = max(1, before_epoch + info.get(done_key, 0) * new // old)  # Step 0 marks a new run.
+    checkpoint["meta"]["iter"], info[done_key] = step, step - before_epoch
+    states = checkpoint.get("param_schedulers", ())
+    for scheduler, state in zip(runner.param_schedulers or (), states, strict=False):
+        if not scheduler.by_epoch and scheduler.end != state["end"]:  # converted from epochs
+            own_step = max(-1, min(step, scheduler.end - 1) - scheduler.begin)
+            rates = {"base_values": state["base_values"]}
+            state.update(scheduler.state_dict() | rates, _global_step=step, last_step=own_step)
+    runner.logger.warning(
+        f"An epoch had {old} steps and now has {new}: going on from the same place in the "
+        "schedule, with the run's own learning rate"
+    )

@@ -109,7 +109,9 @@ def merge_overrides(cfg: Config, options: dict | None) -> None:
         raise UserError(f"--cfg-options does not fit the config: {error}") from error
 
 
-_CHATTER = re.compile("will be deprecated|is skipped since|is duplicate|is the alias of")
+_CHATTER = re.compile(
+    "will be deprecated|is skipped since|is duplicate|is the alias of|resumed key"
+)
 _BUILDERS = {
     *("from_cfg", "build_from_cfg", "build_dataloader", "build_optim_wrapper"),
     *("build_train_loop", "build_param_scheduler", "build_evaluator", "scale_lr"),

@@ -5,7 +5,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 from mmengine.config import Config
-from mmengine.dist import get_world_size
+from mmengine.dist import get_world_size, is_main_process
+from mmengine.hooks import Hook
+from mmengine.runner import Runner
 
 from mmunified.deploy.stored import KEPT_SETTINGS
 from mmunified.engine import BestAndLastCheckpointHook
@@ -60,7 +62,7 @@ def new_config(
     scaling = cfg.get("auto_scale_lr")
     if scaling and "schedule" not in hooks:  # mmdet's rates are set for 8 GPUs; YOLOR's adapt.
         batch = cfg.train_dataloader.batch_size * get_world_size()
-        scaling.enable |= batch < scaling.base_batch_size
+        scaling.enable = scaling.get("enable", False) or batch < scaling.base_batch_size
     if size:
         job.set_size(cfg, size)
     if scratch:
@@ -134,3 +136,14 @@ def is_foreign(path: Path) -> bool:
 def write_config(cfg: Config, path: Path) -> None:
     with replacing(path) as partial:
         partial.write_text(_HEADER + config_text(cfg), "utf-8")
+
+
+class ConfigUpdate(Hook):
+    """Stores the data's new place in a resumed run's config, once last.pth has been accepted."""
+
+    def __init__(self, cfg: Config, path: Path) -> None:
+        self.cfg, self.path = cfg, path
+
+    def before_train(self, runner: Runner) -> None:
+        if is_main_process() and not is_foreign(self.path):
+            write_config(self.cfg, self.path)

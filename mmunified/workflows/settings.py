@@ -48,6 +48,8 @@ def _sizes(settings: Any) -> Iterator[tuple[dict, str]]:
         kind = str(step.get("type"))
         if kind == "MosaicDataset":
             yield step, "size"
+        elif kind == "BatchSyncRandomResize":
+            yield step, "random_size_range"
         elif "short_sides" in step:  # Fast R-CNN's pyramid
             yield from ((step, "short_sides"), (step, "max_long_side"))
         elif kind.isidentifier() and kind in TRANSFORMS:
@@ -105,8 +107,8 @@ def set_epochs(cfg: Config, epochs: int, steps_per_epoch: int) -> None:
         if "milestones" in scheduler:
             scheduler["milestones"] = [math.ceil(m * ratio) for m in scheduler["milestones"]]
     for hook in as_list(cfg.get("custom_hooks")):
-        if "switch_epoch" in hook:
-            hook["switch_epoch"] = round(hook["switch_epoch"] * ratio)
+        for key in {"switch_epoch", "num_last_epochs"} & hook.keys():  # RTMDet's, YOLOX's
+            hook[key] = round(hook[key] * ratio)
 
 
 def limit_workers(cfg: Config) -> None:

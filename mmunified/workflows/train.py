@@ -65,10 +65,9 @@ def train(
             epochs = epochs_within(cfg, start + 60 * minutes)
             run_config.set_epochs(cfg, epochs, found)
     with _working_in(out):
-        if is_main_process():
-            if not resuming:
-                _check_unused(out, resume)  # Another run may have come and gone since.
-                _spare_earlier_results(out)
+        if is_main_process() and not resuming:
+            _check_unused(out, resume)  # Another run may have come and gone since.
+            _spare_earlier_results(out)
             run_config.write_config(cfg, out / "config.py")
         best = BestValidation()
         planned, best_epoch = _run(cfg, out, resuming, read, best)
@@ -125,6 +124,8 @@ def _run(
     with quiet_runner(run, read) as runner:
         runner.register_hook(ProgressBarHook())
         runner.register_hook(best)
+        if resuming:
+            runner.register_hook(run_config.ConfigUpdate(cfg, out / "config.py"))
         runner.train()
     barrier()
     return runner.max_epochs, runner.message_hub.get_info("best_epoch")

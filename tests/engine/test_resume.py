@@ -1,5 +1,6 @@
 """A resumed run ends bit for bit as the unbroken one."""
 
+import math
 import shutil
 from functools import cache
 
@@ -9,10 +10,11 @@ import torch
 from commands import mim
 from families import FAMILIES, STEPS, At, small_run, train
 from mmunified.data import FolderDataset
-from mmunified.engine import BestAndLastCheckpointHook
+from mmunified.engine import BestAndLastCheckpointHook, FastCocoMetric
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.precision import GradScaler
 from mmunified.host.safe_config import config_text
+from mmunified.workflows.report.scores import BestValidation
 
 WORKERS = dict(train_dataloader__num_workers=2, train_dataloader__persistent_workers=True)
 
@@ -129,3 +131,46 @@ def test_each_epoch_has_every_image_and_its_own_augmentation(root, tmp_path):
     orders = [tuple(path for path, _ in seen[start : start + 6]) for start in (0, 6, 12)]
     assert [len(set(order)) for order in orders] == [6] * 3 and len(set(orders)) == 3
     assert len({pixels for _, pixels in seen}) == 18
+
+
+def test_resuming_with_another_batch_size_keeps_the_place_in_the_run(root, tmp_path):
+    cfg, seen = small_run("multipath", root), []
+    cfg.param_scheduler = [dict(type="CosineAnnealingLR", end=3, convert_to_iter_based=True)]
+
+    def note(runner, batch):
+        rate = runner.optim_wrapper.get_lr()["lr"][0] / cfg.optim_wrapper.optimizer.lr
+        seen.extend((sample.img_path, rate) for sample in batch["data_samples"])
+
+    train(cfg, tmp_path / "whole", At(note), cut_before(4, tmp_path / "cut"))
+    runner = train(cfg, tmp_path / "cut", At(note), resume=True, train_dataloader__batch_size=1)
+    paths, rates = zip(*seen, strict=True)
+    assert paths[18:] == paths[8:18] and runner.iter == runner.max_iters == 18
+    wanted = [(1 + math.cos(math.pi * step / 18)) / 2 for step in range(8, 18)]
+    assert rates[18:] == pytest.approx(wanted)
+
+
+def test_workers_change_no_batch_of_a_step_loop_that_groups_by_shape(root, tmp_path, monkeypatch):
+    def two_shapes(dataset, index, own=FolderDataset.get_data_info):
+        return own(dataset, index) | {"width": 64 - index % 2}
+
+    def batches(folder, **options):
+        seen = []
+        note = At(lambda _, batch: seen.append([one.img_path for one in batch["data_samples"]]))
+        train(cfg, tmp_path / folder, note, train_cfg__val_begin=99, **options)
+        return seen
+
+    monkeypatch.setattr(FolderDataset, "get_data_info", two_shapes)
+    cfg = small_run("fast-rcnn", root)
+    cfg.train_dataloader.update(batch_size=5, batch_sampler=dict(type="AspectRatioBatchSampler"))
+    cfg.train_cfg.max_iters = 2
+    assert batches("alone") == batches("workers", **WORKERS)
+
+
+def test_best_pth_and_its_report_are_of_the_best_validation(root, tmp_path, monkeypatch):
+    # The first is what mmdet's CocoMetric gives for a model that detects nothing yet.
+    results = iter([{}, dict(bbox_mAP=1.0, bbox_mAP_50=1.0), dict(bbox_mAP=0.5, bbox_mAP_50=1.0)])
+    monkeypatch.setattr(FastCocoMetric, "compute_metrics", lambda *_: next(results))
+    train(small_run("fast-rcnn", root), tmp_path, best := BestValidation())
+    assert read_checkpoint(tmp_path / "best.pth")["meta"]["iter"] == 6
+    report = best.report(tmp_path / "report.html", tmp_path / "best.pth", root)
+    assert report["metrics"]["coco/bbox_mAP"] == 1

@@ -1,5 +1,6 @@
 """Kills, full disks, and other runs in the same folder."""
 
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
@@ -9,9 +10,10 @@ import torch
 from mmengine.config import Config
 from mmengine.runner import Runner
 
-from commands import refusal, result
+from commands import mmunified, refusal, result
 from families import small_run, train
 from interrupting import die, fill_disk, interrupted, pause
+from mmunified.data.synthetic import write_shapes
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.host.safe_config import config_text
@@ -117,3 +119,22 @@ def test_with_nothing_to_resume_mim_starts_from_the_configs_weights(recipe, whol
     cfg.merge_from_dict({"train_cfg.max_epochs": 1, "optim_wrapper.optimizer.lr": 0})
     found = Runner.from_cfg(cfg).train().backbone.conv1.weight
     assert torch.equal(found.cpu(), read_checkpoint(weights)["state_dict"]["backbone.conv1.weight"])
+
+
+def test_a_refused_resume_leaves_the_runs_config(whole, command, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    write_shapes(tmp_path / "other", {"train": 4, "val": 1}, size=64, seed=1)
+    assert "its own data" in refusal(*command, run, "--resume", "--data", tmp_path / "other")
+    assert (run / "config.py").read_bytes() == (whole / "config.py").read_bytes()
+
+
+def test_resuming_a_finished_run_changes_no_result_and_no_own_config(whole, command, tmp_path):
+    run = shutil.copytree(whole, tmp_path / "run")
+    mine = "# mine\n" + (run / "config.py").read_text().partition("\n")[2]
+    (run / "config.py").write_text(mine)
+    status, _, log = mmunified(*command, run, "--resume")
+    assert status == 0 and "resumed key" not in log
+    assert (run / "config.py").read_text() == mine
+    assert (run / "best.pth").read_bytes() == (whole / "best.pth").read_bytes()
+    found, wanted = (read_checkpoint(folder / "last.pth")["state_dict"] for folder in (run, whole))
+    torch.testing.assert_close(found, wanted, atol=0, rtol=0)

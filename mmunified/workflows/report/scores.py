@@ -79,12 +79,7 @@ class BestValidation(Hook):
         record_matches(runner.val_loop)
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        best = runner.message_hub.get_info
-        if (
-            metrics
-            and best("best_epoch") == runner.epoch
-            and best("best_score") in metrics.values()
-        ):
+        if metrics and runner.message_hub.get_info("is_best"):
             self._scores = Scores.of(
                 runner.val_loop, runner.cfg.val_dataloader.dataset.split, metrics
             )
