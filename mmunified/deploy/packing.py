@@ -56,17 +56,18 @@ def _take_activation(parent: nn.Module, name: str) -> str:
 def _narrow(layer: Any, inputs: tuple) -> None:
     """Heads that must stay in float32 turn autocast off, which shows only in a call."""
     with _NARROWING:
-        if layer.narrowing is None:
+        if (handle := layer.narrowing) is None:
             return
         for name, tensor in list(layer.named_parameters()):
             probe = tensor.new_zeros(1, 1)
             setattr(layer, name, nn.Parameter(tensor.to(torch.mm(probe, probe).dtype), False))
-        layer.narrowing.remove()  # last, so that other threads wait until here
+        handle.remove()  # last, so that other threads wait until here
         layer.narrowing = None
 
 
 class _Packed(nn.Module):
     activation: str
+    weight: Tensor
 
     def __getstate__(self) -> dict:
         """A packed weight cannot be copied or pickled, so a copy packs its own."""
