@@ -41,6 +41,11 @@ class ImageFolder:
         return self.splits[name]
 
     @property
+    def scored_split(self) -> str:
+        """The one to test on, unless another is asked for."""
+        return "test" if "test" in self.splits else "val"
+
+    @property
     def trainable(self) -> list[Picture]:
         """The images that the folder itself does not set aside."""
         held = self.splits["val"] if self.held_out else []

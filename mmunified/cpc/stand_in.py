@@ -5,11 +5,12 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from mmengine.utils import is_list_of
 from torch import nn
 
 from mmunified.cpc.model import CPC
+from mmunified.data.transforms import loading_steps
 from mmunified.errors import UserError
+from mmunified.host.runner import as_list
 from mmunified.host.safe_config import config_text
 
 
@@ -34,8 +35,7 @@ def loaded_keys(detector: nn.Module, checkpoint_keys: Collection[str]) -> set[st
 
 
 def _loads_weights(module: nn.Module) -> bool:
-    rules: Any = getattr(module, "init_cfg", None) or []
-    rules = rules if is_list_of(rules, dict) else [rules]
+    rules = as_list(getattr(module, "init_cfg", None))
     return getattr(module, "from_hub", False) or any(r.get("type") == "Pretrained" for r in rules)
 
 
@@ -70,8 +70,7 @@ def stored_config(detector: dict | None, settings: dict, size: int) -> str:
     """What makes the saved encoder a checkpoint like any other CPC model's."""
     backbone = {"type": "DetectorBackbone", "detector": detector}
     pipeline = [
-        {"type": "LoadImageFromFile", "color_type": 3},
-        {"type": "ToEightBit"},
+        *loading_steps(),
         {"type": "Resize", "scale": (size, size), "keep_ratio": False, "interpolation": "area"},
         {"type": "PackDetInputs", "meta_keys": ("img_id", "img_path", "ori_shape", "img_shape")},
     ]

@@ -16,6 +16,7 @@ from mmunified.data.files import MAX_JSON_BYTES, check_size, read_bytes, walk
 from mmunified.data.masks import check_mask
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_pickle
+from mmunified.ops.boxes import to_xywh
 from mmunified.ops.masks import run_lengths
 
 MAX_FILE_BYTES = 16 * 1024**3
@@ -173,8 +174,7 @@ def proposal_file_content(suffix: str, entries: Mapping[str, Proposals]) -> byte
         return pickle.dumps(dict(entries), protocol=4)
     records: list[dict] = []
     for image, found in enumerate(entries.values(), start=1):
-        corners = found["bboxes"].astype(float)
-        boxes = np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]]).round(3).tolist()
+        boxes = to_xywh(found["bboxes"]).round(3).tolist()
         for row, (box, score) in enumerate(zip(boxes, found["scores"].tolist(), strict=True)):
             mask = {"segmentation": found["masks"][row]} if "masks" in found else {}
             ids = {"id": len(records) + 1, "image_id": image, "category_id": 1}

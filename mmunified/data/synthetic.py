@@ -1,4 +1,4 @@
-"""A generated detection data set, for trying the package with no download."""
+"""Generated images and boxes, for trying, checking and timing models with no download."""
 
 import json
 from pathlib import Path
@@ -48,3 +48,17 @@ def random_scene(rng: np.random.Generator, size: int) -> tuple[np.ndarray, list[
         box = {"category_id": label + 1, "bbox": [x, y, w, h], "area": w * h, "iscrowd": 0}
         objects.append({**box, "segmentation": [(points + 0.5).ravel().tolist()]})
     return image, objects
+
+
+def generated_picture(seed: int) -> np.ndarray:
+    """640x480: shapes, and noise of several grains, so that few places score the same."""
+    random = np.random.default_rng(seed)
+    grains = [random.normal(0, 14, (side, side, 3)) for side in (6, 24, 96)]
+    noise = sum(cv2.resize(grain, (640, 640)) for grain in grains)
+    return (random_scene(random, 640)[0] + noise + 20)[80:560].clip(0, 255).astype(np.uint8)
+
+
+def random_boxes(image: np.ndarray, count: int) -> np.ndarray:
+    """(count, 4) corners within the image."""
+    corners = np.random.default_rng(count).random((count, 2, 2))
+    return (np.sort(corners, axis=1) * image.shape[1::-1]).reshape(-1, 4)

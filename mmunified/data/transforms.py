@@ -29,6 +29,11 @@ def read_shrunk(path: str, size: int) -> tuple[np.ndarray, tuple[float, float]]:
     return image, (across / divisor, down / divisor)
 
 
+def loading_steps() -> list[dict]:
+    """The start of a pipeline that sees files and arrays as `predict` does."""
+    return [{"type": "LoadImageFromFile", "color_type": ANY_DEPTH}, {"type": "ToEightBit"}]
+
+
 @TRANSFORMS.register_module()
 class LoadImageFromFile(loading.LoadImageFromFile):
     """mmcv's, but with ``color_type=3`` (colour at any depth) a local file goes to ``read_image``.

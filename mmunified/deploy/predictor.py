@@ -57,6 +57,11 @@ class Predictor:
     def dataset_meta(self) -> dict:
         return self._metas[self.task.name]
 
+    @property
+    def needs_proposals(self) -> bool:
+        """Whether it scores proposals, and has no RPN to make them."""
+        return self.pipeline.takes_proposals and not getattr(self.model, "with_rpn", False)
+
     def for_task(self, name: str | None, has_image: bool, has_text: bool) -> "Predictor":
         """The same model, set to the task that is named or that suits the input."""
         chosen = copy.copy(self)

@@ -46,12 +46,16 @@ class ClassLayout:
 def class_tensors(model: nn.Module) -> dict[str, tuple[ClassLayout, int]]:
     """The layout and output axis of each tensor that depends on the classes, by state-dict key.
 
-    A head declares its layers by ``class_layouts()``; mmdet's own heads are known here.
+    A head declares its layers by ``class_layouts()``; mmdet's own heads are known here. What
+    ``ImplicitHead`` added to a layer has that layer's layout.
     """
     found = {}
     for prefix, head in model.named_modules():
         declared = getattr(head, "class_layouts", None)
-        for name, layout in (declared() if declared else _stock_layouts(head)).items():
+        layouts = declared() if declared else _stock_layouts(head)
+        refined = layouts.keys() & set(getattr(head, "implicit", ())) if layouts else ()
+        layouts |= {f"implicit.{name}": layouts[name] for name in refined}
+        for name, layout in layouts.items():
             for key, axis in _output_axes(head.get_submodule(name), f"{prefix}.{name}"):
                 found[key] = layout, axis
     return found
@@ -72,8 +76,7 @@ def _stock_layouts(head: Any) -> dict[str, ClassLayout]:
             if name.endswith("_cls") and isinstance(layer, nn.Conv2d | nn.Linear):
                 groups = len(layer.weight) // head.cls_out_channels
                 layouts[name] = ClassLayout(groups, after=head.cls_out_channels - head.num_classes)
-    refined = layouts.keys() & set(getattr(head, "implicit", ())) if layouts else ()
-    return layouts | {f"implicit.{name}": layouts[name] for name in refined}
+    return layouts
 
 
 def _output_axes(module: Any, prefix: str) -> Iterator[tuple[str, int]]:

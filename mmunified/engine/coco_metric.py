@@ -16,6 +16,7 @@ from terminaltables import AsciiTable
 
 from mmunified.engine.coco_masks import encoded_masks, mask_evaluation
 from mmunified.errors import UserError, printable
+from mmunified.ops.boxes import to_xywh
 
 COCO_DETECTIONS = 100  # for each image and class
 # Name, then the index of the IoU threshold and of the area range in COCO's precision array.
@@ -32,11 +33,6 @@ _SUMMARIES = (
 def detections_for(objects: int) -> int:
     """How many boxes a model should return for an image: its objects, and half as many false."""
     return COCO_DETECTIONS if objects <= COCO_DETECTIONS else 100 * math.ceil(1.5 * objects / 100)
-
-
-def _to_xywh(corners: np.ndarray) -> np.ndarray:
-    corners = corners.astype(np.float64).reshape(-1, 4)
-    return np.concatenate([corners[:, :2], corners[:, 2:] - corners[:, :2]], axis=1)
 
 
 def _precision(evaluation: Any, max_detections: int) -> np.ndarray:
@@ -84,14 +80,14 @@ class FastCocoMetric(BaseMetric):
             if "instances" not in sample:
                 raise UserError("FastCocoMetric needs 'instances' in PackDetInputs' meta_keys")
             instances, found = sample["instances"], sample["pred_instances"]
-            boxes = _to_xywh(np.array([one["bbox"] for one in instances]))
+            boxes = to_xywh(np.array([one["bbox"] for one in instances]))
             facts = [
                 (one["bbox_label"], one.get("area", w * h), one.get("ignore_flag", 0))
                 for one, (w, h) in zip(instances, boxes[:, 2:], strict=True)
             ]
             truth = np.column_stack([boxes, np.reshape(facts, (-1, 3))])
             corners, *rest = (found[key].cpu().numpy() for key in ("bboxes", "scores", "labels"))
-            detections = np.column_stack([_to_xywh(corners), *rest])
+            detections = np.column_stack([to_xywh(corners), *rest])
             self.results.append((sample["img_id"], truth, detections, encoded_masks(sample)))
 
     def compute_metrics(self, results: list) -> dict[str, float]:
@@ -193,7 +189,11 @@ def headline_name(key: str) -> str | None:
     return key if "/" in key and not is_finer else None
 
 
+def headlines(metrics: dict[str, float]) -> dict[str, float]:
+    """The main results, each by its ``headline_name``."""
+    return {name: value for key, value in metrics.items() if (name := headline_name(key))}
+
+
 def headline(metrics: dict[str, float]) -> str:
-    """The main results on one line."""
-    named = ((headline_name(key), value) for key, value in metrics.items())
-    return "  ".join(f"{name} {value:.3f}" for name, value in named if name)
+    """The same on one line."""
+    return "  ".join(f"{name} {value:.3f}" for name, value in headlines(metrics).items())

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from mmunified.errors import UserError, naming_failed_download
 
+FROM_HUB = {"type": "Pretrained"}  # an ``init_cfg`` that names no file
+
 
 @MODELS.register_module()
 class TimmBackbone(BaseModule):
@@ -43,7 +45,7 @@ class TimmBackbone(BaseModule):
     ) -> None:
         import timm  # A second of start-up that only its users should pay.
 
-        self.from_hub = init_cfg == {"type": "Pretrained"}
+        self.from_hub = init_cfg == FROM_HUB
         super().__init__(None if self.from_hub else init_cfg)
         if not timm.is_model(model_name):
             raise UserError(f"timm has no model {model_name!r}: see timm.list_models()")

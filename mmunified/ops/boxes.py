@@ -2,11 +2,18 @@
 
 import math
 
+import numpy as np
 import torch
 from mmcv.ops import batched_nms
 from torch import Tensor
 
 _EPS = 1e-9
+
+
+def to_xywh(corners: np.ndarray) -> np.ndarray:
+    """COCO's x, y, width and height, (N, 4) float64, from x1, y1, x2, y2."""
+    corners = corners.astype(np.float64).reshape(-1, 4)
+    return np.hstack([corners[:, :2], corners[:, 2:] - corners[:, :2]])
 
 
 def _corners(boxes: Tensor) -> tuple[Tensor, Tensor]:

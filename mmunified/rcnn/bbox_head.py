@@ -11,8 +11,9 @@ from mmdet.utils import ConfigType, OptMultiConfig
 from torch import Tensor, nn
 
 from mmunified.engine.class_layout import ClassLayout
+from mmunified.engine.timm_backbone import FROM_HUB
 from mmunified.errors import UserError
-from mmunified.rcnn.vgg import FROM_HUB, imagenet_weights
+from mmunified.rcnn.vgg import imagenet_weights
 
 
 class Tower(nn.Module):
@@ -106,8 +107,7 @@ class FastRCNNBBoxHead(BBoxHead):
         layouts = {"fc_cls": ClassLayout(classifiers, after=1)}
         if not self.reg_class_agnostic:
             layouts |= dict.fromkeys(("fc_reg", "statistics"), ClassLayout(width=4))
-        refined = layouts.keys() & set(getattr(self, "implicit", ()))
-        return layouts | {f"implicit.{name}": layouts[name] for name in refined}
+        return layouts
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Logits, and offsets in the box coder's units, both in float32."""

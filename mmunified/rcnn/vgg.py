@@ -7,9 +7,9 @@ from mmdet.utils import OptMultiConfig
 from mmengine.model import BaseModule
 from torch import Tensor, nn
 
+from mmunified.engine.timm_backbone import FROM_HUB
 from mmunified.errors import naming_failed_download
 
-FROM_HUB = {"type": "Pretrained"}  # an ``init_cfg`` that names no file
 _HUB_NAME = "timm/vgg16.tv_in1k"
 _STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))  # width and convolutions
 

@@ -6,9 +6,15 @@ from mmunified.errors import UserError
 from mmunified.host.safe_config import parse_config
 
 
+def detection_tasks(model: dict) -> dict[str, dict]:
+    """The settings of the tasks that detect, by name. A model that is no UniT has none."""
+    tasks = model.get("tasks", {})
+    return {name: task for name, task in tasks.items() if "num_classes" in task["head"]}
+
+
 def keep_detection(cfg: Any) -> None:
     """Reduces a stored config to its first detection task, so that it can be tested on a folder."""
-    tasks = {name: task for name, task in cfg.model.tasks.items() if "num_classes" in task["head"]}
+    tasks = detection_tasks(cfg.model)
     if not tasks:
         raise UserError("This UniT has no detection task: use it with `mim train` and `mim test`")
     cfg.model.tasks = dict(list(tasks.items())[:1])

@@ -55,10 +55,9 @@ class Attention(nn.Module):
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
         """The same, for keys and values that are already projected."""
+        head_width = self.out.in_features // self.heads
         q, k, v = (
-            x.reshape(x.shape[0], -1, self.heads, self.out.in_features // self.heads).transpose(
-                1, 2
-            )
+            x.reshape(x.shape[0], -1, self.heads, head_width).transpose(1, 2)
             for x in (self.query(queries), keys, values)
         )
         if mask is not None and mask.is_floating_point():

@@ -14,12 +14,13 @@ from mmengine.model import BaseDataPreprocessor
 from torch import nn
 
 from mmunified.data.images import read_image
-from mmunified.deploy.export.exporter import generated_picture, random_boxes
+from mmunified.data.synthetic import generated_picture, random_boxes
 from mmunified.deploy.export.formats import format_of
-from mmunified.deploy.predictor import DEFAULT_SCORE, Predictor, load
+from mmunified.deploy.predictor import DEFAULT_SCORE, load
 from mmunified.workflows.drawing import write_image
 
-_WARM_UPS, _FEWEST_PASSES, _PROPOSALS = 2, 5, 400
+PROPOSALS = 400  # for timing a model that makes none
+_WARM_UPS, _FEWEST_PASSES = 2, 5
 _TEXT = "What is on the table next to the window?"
 
 
@@ -48,9 +49,8 @@ def bench(
         if not image:
             write_image(path, generated_picture(0))
         first = read_image(path)
-        given = (
-            [random_boxes(first, _PROPOSALS)] * batch_size if _needs_proposals(predictor) else None
-        )
+        boxes = random_boxes(first, PROPOSALS)
+        given = [boxes] * batch_size if predictor.needs_proposals else None
         read = clock.timing("reading", read_image)
         predictor.pipeline.steps = clock.timing("preparing", predictor.pipeline.steps)
 
@@ -87,10 +87,6 @@ def bench(
 
 def _device(model: nn.Module) -> str:
     return next(model.parameters()).device.type
-
-
-def _needs_proposals(predictor: Predictor) -> bool:
-    return predictor.pipeline.takes_proposals and not getattr(predictor.model, "with_rpn", False)
 
 
 def _outermost_layers(model: nn.Module, predict: Callable[[], None]) -> set[nn.Module]:

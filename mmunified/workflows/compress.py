@@ -9,18 +9,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from mmengine.config import Config
 from torch import nn
 
 from mmunified.data import read_data
 from mmunified.data.images import read_image
-from mmunified.data.proposal_files import checked_proposals
+from mmunified.data.synthetic import generated_picture, random_boxes
 from mmunified.deploy import load
 from mmunified.deploy.stored import StoredModel
-from mmunified.engine.coco_metric import headline_name
+from mmunified.engine.coco_metric import headlines
 from mmunified.errors import UserError
 from mmunified.rcnn.low_rank import factorise, hidden_layers
+from mmunified.workflows.bench import PROPOSALS
 from mmunified.workflows.evaluate import evaluate
 from mmunified.workflows.storing import new_checkpoint_path, write_checkpoint
 
@@ -55,7 +55,7 @@ def compress(
         if data:
             with tempfile.TemporaryDirectory() as report:
                 metrics = evaluate(file, data, split, out=report, proposals=proposals)["metrics"]
-            result[name] |= {headline_name(k): v for k, v in metrics.items() if headline_name(k)}
+            result[name] |= headlines(metrics)
     return result
 
 
@@ -114,15 +114,10 @@ def _rank(layer: nn.Linear, ranks: Sequence[int] | None, is_later: bool) -> int:
 
 
 def _seconds(checkpoint: Path, data: str | Path | None) -> float:
-    """The median time to predict on one image, from the data or of noise."""
-    random, predictor = np.random.default_rng(0), load(checkpoint)
-    image = random.integers(256, size=(480, 640, 3), dtype=np.uint8)
-    if data:
-        image = read_image(read_data(data).everything[0].path)
-    given = None
-    if not getattr(predictor.model, "with_rpn", True):
-        corners = np.sort(random.random((400, 2, 2)), axis=1) * image.shape[1::-1]
-        given = checked_proposals(corners.reshape(-1, 4))
+    """The median time to predict on one image, from the data or generated."""
+    predictor = load(checkpoint)
+    image = read_image(read_data(data).everything[0].path) if data else generated_picture(0)
+    given = random_boxes(image, PROPOSALS) if predictor.needs_proposals else None
     times = []
     for _ in range(1 + _TIMED_PASSES):
         start = time.perf_counter()

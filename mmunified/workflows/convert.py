@@ -10,12 +10,13 @@ from mmengine.registry import DefaultScope
 
 from mmunified.data.dataset import class_colour
 from mmunified.errors import UserError
+from mmunified.host.configs import components
 from mmunified.unit import published_tasks, use_tasks
 from mmunified.unit.official.authors import import_authors, is_authors_file
 from mmunified.unit.official.detr import import_detr
 from mmunified.unit.official.renaming import COCO_CLASSES, ImportedUniT
 from mmunified.unit.published import COCO_IDS
-from mmunified.workflows.settings import components, drop_pretrained
+from mmunified.workflows.settings import drop_pretrained
 from mmunified.workflows.storing import new_checkpoint_path, write_checkpoint
 from mmunified.workflows.zoo import list_models, load_config
 from mmunified.yolor.official.importing import ImportedModel, import_official

@@ -14,13 +14,14 @@ from mmunified.deploy.stored import StoredModel
 from mmunified.engine.curves import Curves
 from mmunified.errors import UserError, check_choice
 from mmunified.host.checkpoints import read_checkpoint
-from mmunified.host.runner import quiet_runner
-from mmunified.unit.folders import keep_detection
+from mmunified.host.configs import components
+from mmunified.host.runner import as_list, quiet_runner
+from mmunified.unit.folders import detection_tasks, keep_detection
 from mmunified.workflows.own_data import use_data, use_proposals
 from mmunified.workflows.pretraining import use_test_images
 from mmunified.workflows.report.page import report_path
 from mmunified.workflows.report.scores import Scores, record_matches
-from mmunified.workflows.settings import as_list, components, merge_options
+from mmunified.workflows.settings import merge_options
 
 
 def evaluate(
@@ -97,14 +98,13 @@ def split_seed(stored: StoredModel) -> int:
 
 def with_detection_only(stored: StoredModel, task: str | None) -> StoredModel:
     """A UniT without its other tasks. Any other model as it is."""
-    tasks = stored.cfg.model.get("tasks") if stored.cfg.model.type.endswith("UniT") else None
-    if not tasks:
+    if not (stored.cfg.model.type.endswith("UniT") and stored.cfg.model.get("tasks")):
         is_export = stored.cfg.model.type == ExportedModel.__name__
         only = describe_file(stored.path).task.name if is_export else "detection"
         check_choice("task", task or only, [only])
         return stored
     if task:
-        check_choice("task", task, [k for k, one in tasks.items() if "num_classes" in one["head"]])
+        check_choice("task", task, detection_tasks(stored.cfg.model))
     cfg = copy.deepcopy(stored.cfg)
     cfg.model.tasks = {task: cfg.model.tasks[task]} if task else cfg.model.tasks
     keep_detection(cfg)

@@ -11,9 +11,10 @@ import torch
 
 from mmunified.cpc.folder import read_images
 from mmunified.data.images import read_image
+from mmunified.data.synthetic import generated_picture
 from mmunified.deploy.export import checking, formats
 from mmunified.deploy.export.description import Description
-from mmunified.deploy.export.exporter import Exporter, generated_picture
+from mmunified.deploy.export.exporter import Exporter
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError, check_choice
 from mmunified.host.runner import merge_overrides, naming_bad_settings

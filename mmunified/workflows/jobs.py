@@ -37,10 +37,8 @@ class Job(NamedTuple):
 def _draw_detections(checkpoint: Path, cfg: Config, path: Path) -> None:
     dataset = DATASETS.build({**cfg.val_dataloader.dataset, "pipeline": []})
     predictor = load(checkpoint)
-    cells = []
-    for index in range(0, len(dataset), max(1, len(dataset) // _PICTURED_IMAGES))[
-        :_PICTURED_IMAGES
-    ]:
+    cells, step = [], max(1, len(dataset) // _PICTURED_IMAGES)
+    for index in range(0, len(dataset), step)[:_PICTURED_IMAGES]:
         info = dataset.get_data_info(index)
         image = read_image(info["img_path"])
         cell = fit_to_cell(image)  # before drawing, so that the tags stay sharp

@@ -13,10 +13,11 @@ from mmunified.data.proposal_files import PROPOSAL_STEPS
 from mmunified.engine.coco_metric import COCO_DETECTIONS, detections_for
 from mmunified.engine.trained_size import sizes_in_testing
 from mmunified.errors import UserError
+from mmunified.host.configs import components
+from mmunified.host.runner import as_list
+from mmunified.unit.folders import detection_tasks
 from mmunified.workflows.settings import (
     LOADERS,
-    as_list,
-    components,
     count_epochs,
     innermost_holder,
     limit_workers,
@@ -97,13 +98,9 @@ def _make_room(model: dict, boxes: int) -> None:
     """Raises whatever keeps a model from returning that many boxes, but for fixed queries."""
     if boxes <= COCO_DETECTIONS:
         return
-    for task in model.get("tasks", {}).values():
-        if "num_classes" in task["head"]:
-            own = task["head"].get("test_cfg") or {}
-            task["head"]["test_cfg"] = {
-                **own,
-                "max_per_img": max(boxes, own.get("max_per_img") or 0),
-            }
+    for task in detection_tasks(model).values():
+        own = task["head"].get("test_cfg") or {}
+        task["head"]["test_cfg"] = {**own, "max_per_img": max(boxes, own.get("max_per_img") or 0)}
     # mmdet's DETR and Sparse R-CNN would fail on more.
     queries = model.get("num_queries") or (model.get("rpn_head") or {}).get("num_proposals")
     boxes = min(boxes, queries or boxes)

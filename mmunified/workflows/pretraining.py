@@ -14,12 +14,12 @@ from mmunified.cpc.pretrainer import FROM_LOADED_KEY
 from mmunified.deploy import load
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
+from mmunified.host.configs import components
 from mmunified.host.safe_config import parse_config
 from mmunified.workflows.drawing import write_image
 from mmunified.workflows.own_data import DATA_VARIABLE
 from mmunified.workflows.settings import (
     LOADERS,
-    components,
     innermost_holder,
     limit_workers,
     set_default_length,
@@ -82,8 +82,7 @@ def set_size(cfg: Config, size: int) -> None:
 def use_test_images(cfg: Config, data: str | Path, split: str | None) -> None:
     """Points a config's test at a folder's split: by default test, else val."""
     folder, loader = read_images(data), cfg.test_dataloader
-    split = split or ("test" if "test" in folder.splits else "val")
-    loader.dataset = _dataset(folder, split, loader.dataset.pipeline)
+    loader.dataset = _dataset(folder, split or folder.scored_split, loader.dataset.pipeline)
     cfg.test_evaluator = {"type": "CPCMetric"}
     limit_workers(cfg)
 

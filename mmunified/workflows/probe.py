@@ -1,13 +1,13 @@
 """`mmunified probe`: what an encoder's pretraining is worth on labelled data."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from mmunified.cpc.few_labels import balanced_subset
 from mmunified.cpc.folder import read_images
 from mmunified.deploy.stored import StoredModel
+from mmunified.engine.progress import say
 from mmunified.errors import UserError
 from mmunified.workflows.label_curve import ARMS, plot_label_curve
 from mmunified.workflows.probe_classes import ClassificationTrial
@@ -47,9 +47,9 @@ def probe(
     if not all(0 < share <= 1 for share in shares or ()):
         raise UserError("--shares are above 0 and at most 1, as in --shares 0.01 0.1 1")
     folder, report = read_images(data), Path(out, "probe.json").absolute()
-    print(folder.report(), file=sys.stderr)
+    say(folder.report())
     figure = report.with_suffix(".png")
-    split = split or ("test" if "test" in folder.splits else "val")
+    split = split or folder.scored_split
     shares = sorted(set(shares or ((0.1, 0.3, 1.0) if folder.has_boxes else ())))
     if shares:
         with writing_to(report):  # before the work, in case it cannot be written
@@ -91,5 +91,5 @@ def _point(trial: ClassificationTrial | DetectionTrial, share: float, seeds: ran
             for name, value in scores.items():
                 point[arm].setdefault(name, []).append(value)
             figure = f"{trial.metric} {scores[trial.metric]:.3f}"
-            print(f"{len(subset)} labelled images, seed {seed}, {arm}: {figure}", file=sys.stderr)
+            say(f"{len(subset)} labelled images, seed {seed}, {arm}: {figure}")
     return point

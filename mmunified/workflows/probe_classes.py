@@ -1,7 +1,6 @@
 """An encoder on images that are sorted into a folder for each class."""
 
 import copy
-import sys
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
@@ -21,6 +20,7 @@ from mmunified.cpc.folder import ImageFolder, Picture
 from mmunified.cpc.probes import knn_probe, linear_probe
 from mmunified.data.files import fold
 from mmunified.deploy.stored import StoredModel
+from mmunified.engine.progress import say
 from mmunified.engine.steps import seed_all
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.workflows import settings
@@ -62,9 +62,8 @@ class ClassificationTrial:
                 f"{folder.source} has no classes to learn and then score on {split}. Give a folder "
                 "for each class, as in train/cat/1.jpg and test/cat/2.jpg, or detection data"
             )
-        if new := sorted(
-            {str(p.class_name) for p in scored if fold(str(p.class_name)) not in classes}
-        ):
+        names = {str(one.class_name) for one in scored}
+        if new := sorted(name for name in names if fold(name) not in classes):
             raise UserError(
                 f"{split} has classes with no training images: {listing(new)}. Add some"
             )
@@ -74,10 +73,9 @@ class ClassificationTrial:
         seed_all(0)
         self.encoder = self._with_statistics(stored.build().to(get_device()).train())
         if began_from_weights(stored):
-            print(
+            say(
                 "This encoder's pretraining began from loaded weights. The network beside it is "
-                "random, so the gain is theirs as well as CPC's",
-                file=sys.stderr,
+                "random, so the gain is theirs as well as CPC's"
             )
 
     def _load(self, pictures: list[Picture], classes: list[str]) -> tuple[ResizedImages, Tensor]:

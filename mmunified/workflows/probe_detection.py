@@ -9,7 +9,8 @@ from pathlib import Path
 
 from mmunified.data import read_data
 from mmunified.deploy.stored import StoredModel
-from mmunified.engine.coco_metric import headline_name
+from mmunified.engine.coco_metric import headlines
+from mmunified.host.runner import as_list
 from mmunified.workflows import run_config, settings
 from mmunified.workflows.evaluate import evaluate
 from mmunified.workflows.pretraining import began_from_weights
@@ -49,7 +50,7 @@ class DetectionTrial:
                 backbone["init_cfg"] = None
             self.options = {"model.backbone": backbone, **self.options}
             self.baseline_options = {"load_from": None}
-        if hooks := settings.as_list(cfg.get("custom_hooks")):
+        if hooks := as_list(cfg.get("custom_hooks")):
             self.options["custom_hooks"] = [h for h in hooks if h["type"] != "CPCPretrainHook"]
         self.dataset_key, holder = "train_dataloader", cfg.train_dataloader
         while "dataset" in holder:
@@ -76,4 +77,4 @@ class DetectionTrial:
                 cfg_options={**options, f"{self.dataset_key}.indices": list(subset)},
             )
             metrics = evaluate(run["checkpoint"], self.data, self.split)["metrics"]
-        return {name: value for key, value in metrics.items() if (name := headline_name(key))}
+        return headlines(metrics)

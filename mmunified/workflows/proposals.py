@@ -30,14 +30,14 @@ from mmunified.data.proposal_matching import (
 )
 from mmunified.deploy import Predictor
 from mmunified.deploy.stored import StoredModel
-from mmunified.engine.coco_metric import headline_name
+from mmunified.engine.coco_metric import headlines
 from mmunified.engine.saving import replacing
 from mmunified.errors import UserError
+from mmunified.host.configs import components
 from mmunified.ops.boxes import best_after_nms
 from mmunified.rcnn.proposal_scores import proposal_scores
 from mmunified.rcnn.selective_search import selective_search
 from mmunified.workflows.evaluate import evaluate
-from mmunified.workflows.settings import components
 
 _COUNTS = (10, 30, 100, 300, 1000, 2000)
 _SAME_BOX = {"type": "nms", "iou_threshold": 0.9}  # A detector can give a box once for each class.
@@ -67,9 +67,8 @@ def proposals(
     images, labelled = _images(Path(data), split)
     instances = [sample.instance_dicts() for sample in labelled.split(split)] if labelled else []
     found = [_first(one, limit) for one in _propose(source, images, limit, labelled, split)]
-    entries = dict(
-        zip(entry_names([image.path.absolute() for image in images]), found, strict=True)
-    )
+    names = entry_names([image.path.absolute() for image in images])
+    entries = dict(zip(names, found, strict=True))
     result: dict = {"images": len(found), "proposals": sum(len(one["bboxes"]) for one in found)}
     if out:
         with replacing(Path(out)) as partial:
@@ -183,5 +182,4 @@ def _detector_scores(
         file = Path(folder, "proposals.pkl")
         file.write_bytes(proposal_file_content(file.suffix, entries))
         scored = evaluate(checkpoint, data, split, cfg_options=options, out=folder, proposals=file)
-    metrics = scored["metrics"]
-    return {f"detector_{headline_name(k)}": v for k, v in metrics.items() if headline_name(k)}
+    return {f"detector_{name}": value for name, value in headlines(scored["metrics"]).items()}

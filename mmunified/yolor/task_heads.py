@@ -128,10 +128,9 @@ class EmbeddingHead(_TaskHead):
         counts = self._counts(samples)
         with torch.autocast(counts.device.type, enabled=False):
             others = ~torch.eye(len(samples), dtype=torch.bool, device=counts.device)
+            shape = len(samples), len(samples) - 1
             found, wanted = (
-                (pairs[others].view(len(samples), len(samples) - 1) / self.temperature).log_softmax(
-                    1
-                )
+                (pairs[others].view(shape) / self.temperature).log_softmax(1)
                 for pairs in (embeddings @ embeddings.T, content_similarity(counts, counts))
             )
             loss = F.kl_div(found, wanted, reduction="batchmean", log_target=True)

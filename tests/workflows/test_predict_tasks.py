@@ -10,7 +10,7 @@ import mmunified
 from commands import mmunified as command
 from commands import refusal, result
 from exports import several_tasks
-from mmunified.deploy.export.exporter import generated_picture
+from mmunified.data.synthetic import generated_picture
 from mmunified.deploy.stored import StoredModel
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint

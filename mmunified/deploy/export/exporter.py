@@ -10,7 +10,8 @@ import torch
 from mmdet.structures import DetDataSample
 
 from mmunified.cpc import CPC
-from mmunified.data.synthetic import random_scene
+from mmunified.data.synthetic import random_boxes
+from mmunified.data.transforms import GREY
 from mmunified.deploy.export import checking, onnx_format
 from mmunified.deploy.export.description import Description
 from mmunified.deploy.export.formats import last_line
@@ -105,7 +106,7 @@ class Exporter:
             self.case(f"2 images of {_WIDE[1]}x{_WIDE[0]}", wide),
             self.case(f"an image of {_TALL[1]}x{_TALL[0]}", [_resized(pictures[2], _TALL)]),
         ]
-        blank = self.case("a blank image", [np.full((*_BLANK, 3), 114, np.uint8)])
+        blank = self.case("a blank image", [np.full((*_BLANK, 3), GREY, np.uint8)])
         if self.task.detects:  # The threshold is one that leaves nothing.
             (sample,) = blank.wanted
             lowest = max([DEFAULT_SCORE, *(sample.pred_instances.scores + 0.05).tolist()])
@@ -171,18 +172,5 @@ class Exporter:
         return prepared
 
 
-def generated_picture(seed: int) -> np.ndarray:
-    """640x480: shapes, and noise of several grains, so that few places score the same."""
-    random = np.random.default_rng(seed)
-    grains = [random.normal(0, 14, (side, side, 3)) for side in (6, 24, 96)]
-    noise = sum(cv2.resize(grain, (640, 640)) for grain in grains)
-    return (random_scene(random, 640)[0] + noise + 20)[80:560].clip(0, 255).astype(np.uint8)
-
-
 def _resized(picture: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
     return cv2.resize(picture, shape[::-1], interpolation=cv2.INTER_AREA)
-
-
-def random_boxes(image: np.ndarray, count: int) -> np.ndarray:
-    corners = np.random.default_rng(count).random((count, 2, 2))
-    return (np.sort(corners, axis=1) * image.shape[1::-1]).reshape(-1, 4)

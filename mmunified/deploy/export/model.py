@@ -16,6 +16,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from mmunified.data.transforms import loading_steps
 from mmunified.deploy.export import formats
 from mmunified.deploy.export.description import Description
 from mmunified.deploy.export.formats import Arrays
@@ -63,8 +64,7 @@ def export_config(takes_proposals: bool) -> Config:
     """A test pipeline that only reads."""
     keys = "img_id", "img_path", "ori_shape", "img_shape", "instances", "proposal_masks"
     pipeline = [
-        {"type": "LoadImageFromFile", "color_type": 3},
-        {"type": "ToEightBit"},
+        *loading_steps(),
         *[{"type": "WithProposals", "transforms": []}] * takes_proposals,
         {"type": "LoadAnnotations"},
         {"type": PackExportInputs.__name__, "meta_keys": keys},

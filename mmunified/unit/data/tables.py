@@ -15,7 +15,8 @@ from mmunified.data.files import fold
 from mmunified.data.images import find_images
 from mmunified.errors import UserError, check_choice, listing
 from mmunified.unit.data.answers import AnswerDataset
-from mmunified.unit.data.files import Row, checked_images, images_by_stem, read_table
+from mmunified.unit.data.files import checked_images, images_by_stem
+from mmunified.unit.data.table_files import Row, read_table
 from mmunified.unit.tokeniser import MAX_CHARACTERS
 
 ENTAILMENT = ("entailment", "neutral", "contradiction")

@@ -70,10 +70,8 @@ class VisualGenomeDataset(BaseDetDataset):
         paths = images_by_stem(self.images)
         files: dict[int | str, str] = {}
         for image in records:
-            number, path = (
-                plain_id(image["id"]),
-                paths.get(PureWindowsPath(image["file_name"]).stem),
-            )
+            number = plain_id(image["id"])
+            path = paths.get(PureWindowsPath(image["file_name"]).stem)
             if path is None:
                 raise UserError(f"{self.ann_file}: {image['file_name']} is not in {self.images}")
             if files.setdefault(number, str(path)) != str(path):
@@ -84,12 +82,7 @@ class VisualGenomeDataset(BaseDetDataset):
             number = plain_id(image["id"])
             size = dict(zip(("width", "height"), facts[files[number]], strict=False))
             if all(abs(float(image.get(key) or side) - side) <= 1 for key, side in size.items()):
-                rows[number] = {
-                    "img_path": files[number],
-                    "img_id": number,
-                    "instances": [],
-                    **size,
-                }
+                rows[number] = dict(img_path=files[number], img_id=number, instances=[], **size)
             else:
                 reason = "images of another size than their labels declare"
                 findings.add("dropped", reason, files[number])

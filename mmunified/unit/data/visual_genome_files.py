@@ -7,8 +7,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from mmunified.data.inspection import inspect_image
+from mmunified.engine.saving import replacing
 from mmunified.errors import UserError
-from mmunified.unit.data.files import Paths, as_paths, images_by_stem, read_table, reading_json
+from mmunified.unit.data.files import Paths, as_paths, images_by_stem, reading_json
+from mmunified.unit.data.table_files import read_table
 from mmunified.unit.data.visual_genome import MAX_ATTRIBUTES, read_synonyms
 from mmunified.unit.data.vqa import coco_image_ids
 from mmunified.unit.data.vqa_answers import official_form
@@ -107,12 +109,9 @@ def convert_visual_genome(
         }
         files |= _questions(root / "question_answers.json", usable)
         counts["questions"] = len(files["vqa_questions"]["questions"])
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        for name, content in files.items():
-            (out / f"{name}.json").write_text(json.dumps(content))
-    except OSError as error:
-        raise UserError(f"Cannot write into {out}: {error.strerror}") from error
+    for name, content in files.items():
+        with replacing(out / f"{name}.json") as partial:
+            partial.write_text(json.dumps(content))
     return dict(counts)
 
 

@@ -11,6 +11,8 @@ import numpy as np
 from mmengine.evaluator import BaseMetric
 from pycocotools.mask import iou
 
+from mmunified.ops.boxes import to_xywh
+
 IOU = 0.5
 NOTHING = -1
 
@@ -81,10 +83,9 @@ class MatchRecorder(BaseMetric):
 
 def _overlaps(boxes: np.ndarray, truth: np.ndarray, crowd: np.ndarray | None = None) -> np.ndarray:
     """(D, G) IoU. With a crowd region, it is the share of the detection that lies inside."""
-    corners = (one.astype(float) for one in (boxes, truth))
-    sized = [np.hstack([one[:, :2], one[:, 2:] - one[:, :2]]) for one in corners]
     flags = np.zeros(len(truth), bool) if crowd is None else crowd
-    return np.reshape(iou(*sized, flags.astype(np.uint8)), (len(boxes), len(truth)))
+    overlaps = iou(to_xywh(boxes), to_xywh(truth), flags.astype(np.uint8))
+    return np.reshape(overlaps, (len(boxes), len(truth)))
 
 
 def _choose_in_turn(overlaps: np.ndarray) -> np.ndarray:

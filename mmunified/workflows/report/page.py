@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from mmunified.engine.coco_metric import headline_name
+from mmunified.engine.coco_metric import headlines
 from mmunified.engine.curves import Curves
 from mmunified.errors import UserError
 from mmunified.workflows.report import pictures
@@ -54,11 +54,10 @@ def write_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    named = ((headline_name(key), value) for key, value in result["metrics"].items())
     text = templates.get_template("page.html").render(
         result,
         facts=facts,
-        headline={name: value for name, value in named if name},
+        headline=headlines(result["metrics"]),
         curves={name: pictures.chart(partial(curves.draw, name)) for name in curves.panels()},
         errors=analysis and _errors(analysis, result["per_class"]),
     )

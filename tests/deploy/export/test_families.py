@@ -7,7 +7,7 @@ import torch
 import mmunified
 from commands import refusal, result
 from exports import assert_same_detections, several_tasks, small
-from mmunified.deploy.export.exporter import generated_picture, random_boxes
+from mmunified.data.synthetic import generated_picture, random_boxes
 from mmunified.errors import UserError
 
 PLAIN = dict(test_dtype="float32")
