@@ -1,6 +1,5 @@
 """Weights for other classes give the same outputs for every class that both know."""
 
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +26,7 @@ def loaded(make_head, classes, training=True):
     loader = SimpleNamespace(dataset=SimpleNamespace(metainfo={"classes": classes}))
     runner = SimpleNamespace(
         model=new,
-        logger=logging.getLogger(__name__),
+        logger=SimpleNamespace(warning=print),
         train_dataloader=loader,
         test_dataloader=loader,
         _train_loop=object() if training else None,
@@ -50,7 +49,7 @@ def loaded(make_head, classes, training=True):
         dict(modelling="sparse", size=16),
     ],
 )
-def test_yolor(refine, caplog):
+def test_yolor(refine, capsys):
     old, new = loaded(
         lambda k: YOLORHead(k, [8] * 3, align={}, refine=refine), ("Bird", "fish", "ant", "cat")
     )
@@ -58,7 +57,9 @@ def test_yolor(refine, caplog):
     torch.testing.assert_close(
         after[:, :, [0, 1, 2, 3, 4, 5, 8]], before[:, :, [0, 1, 2, 3, 4, 7, 5]]
     )
-    assert "new classes (fish, ant) in: bbox_head.predictors.0.conv.weight" in caplog.text
+    assert (
+        "new classes (fish, ant) in: bbox_head.predictors.0.conv.weight" in capsys.readouterr().out
+    )
 
 
 def test_image_labels():
@@ -89,9 +90,9 @@ def test_a_stock_box_head():
     torch.testing.assert_close(boxes.view(2, 4), old_boxes.view(3, 4)[[2, 0]])
 
 
-def test_an_unknown_head_says_that_its_classes_did_not_move(caplog):
+def test_an_unknown_head_says_that_its_classes_did_not_move(capsys):
     loaded(lambda k: nn.Linear(2, k), OLD[::-1])
-    assert "keep their positions" in caplog.text
+    assert "keep their positions" in capsys.readouterr().out
     with pytest.raises(UserError, match="metainfo.classes"):
         loaded(lambda k: nn.Linear(2, k), OLD[::-1], training=False)
 

@@ -73,7 +73,7 @@ def test_the_output_is_a_pth_file(tmp_path):
 
 def test_a_failed_write_leaves_nothing(tmp_path, monkeypatch):
     arguments = official(tmp_path)
-    monkeypatch.setattr(torch, "save", Mock(side_effect=OSError("No space left on device")))
+    monkeypatch.setattr(torch, "save", Mock(side_effect=OSError(28, "No space left on device")))
     with pytest.raises(UserError, match="Cannot write .*b.pth: No space"):
         convert(*arguments)
     assert not list((tmp_path / "out").iterdir())

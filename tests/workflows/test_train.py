@@ -156,6 +156,7 @@ def test_a_diverged_run_stops_and_names_its_images(shapes, tmp_path):
 def test_minutes_buy_epochs(first, later, validation, wanted, trained, monkeypatch):
     monkeypatch.setattr(pacing, "_epoch_seconds", lambda *_: (first, later))
     monkeypatch.setattr(pacing, "_validation_seconds", lambda *_: validation)
+    monkeypatch.setattr(pacing, "_saving_seconds", lambda _: 0)
     monkeypatch.setattr(pacing.time, "monotonic", lambda: 0)
     assert pacing.epochs_within(Config.fromfile(trained["config"]), deadline=104) == wanted
 
