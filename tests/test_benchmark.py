@@ -52,13 +52,16 @@ def test_a_sheets_boxes_hold_their_own_pixels(tool, shapes, tmp_path):
     assert (found - wanted).abs().median() < 8
 
 
-def test_tables_replace_their_own_in_the_docs(tool):
+def test_tables_replace_their_own_in_the_docs(tool, monkeypatch):
     benchmark = tool("benchmark")
+    monkeypatch.setattr(benchmark, "MACHINE_KIND", "")
     table = benchmark.markdown(["A", "Unused", "B"], [["1", "", r"\2"], ["", "", "3"]])
     assert table == "| A | B |\n| --- | --- |\n| 1 | \\2 |\n|  | 3 |\n"
     page = "<!-- parts -->\n| old |\n| old |\n\nText\n<!-- growth -->\n| kept |\n"
     wanted = f"<!-- parts -->\n{table}\nText\n<!-- growth -->\n| kept |\n"
     assert benchmark.with_tables(page, {"parts": table}) == wanted
+    monkeypatch.setattr(benchmark, "MACHINE_KIND", " without BF16")
+    assert benchmark.with_tables(page, {"parts": table}) == page
     assert all(f"<!-- {name} -->\n" in benchmark.DOCS.read_text() for name in benchmark.TABLES)
 
 

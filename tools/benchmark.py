@@ -33,6 +33,9 @@ from benchmarks.materials import Materials
 from mmengine.logging import MMLogger
 
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
+MACHINE_KIND = (
+    " on a GPU" if comparing.ON_GPU else " without BF16" * (torch.float32 == comparing.OUR_DTYPE)
+)
 Suite = Callable[[Materials], Iterator[list[str]]]
 
 
@@ -117,9 +120,9 @@ def tables(results: dict[str, list[list[str]]]) -> dict[str, str]:
 
 
 def with_tables(page: str, new: dict[str, str]) -> str:
-    """Replaces the table that follows each `<!-- NAME -->`."""
+    """Replaces the table that follows each `<!-- NAME -->` for this kind of machine."""
     for name, table in new.items():
-        marker = f"<!-- {name}{' on a GPU' * comparing.ON_GPU} -->\n"
+        marker = f"<!-- {name}{MACHINE_KIND} -->\n"
         page = re.sub(rf"{marker}(\|.*\n)*", lambda _, text=marker + table: text, page)
     return page
 

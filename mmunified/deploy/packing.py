@@ -8,12 +8,16 @@ from threading import Lock
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmunified.host.precision import MixedPrecisionModel, fastest_dtype
+from mmunified.ops import winograd
 
 _FUSED_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu"}
-_NARROWING = Lock()  # Threads may share a model.
+_ACTIVATE: dict[str, Any] = {"swish": F.silu, "relu": F.relu}
+_WINOGRAD = (3, 3), (1, 1), (1, 1), (1, 1), 1  # kernel, padding, stride, dilation and groups
+_REWRITING = Lock()  # Threads may share a model.
 
 
 def pack_when_used(model: MixedPrecisionModel) -> None:
@@ -21,17 +25,17 @@ def pack_when_used(model: MixedPrecisionModel) -> None:
 
     The model must be folded, channels last and on its device. No tensor is changed in place.
     """
-    on_x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    forms = _FORMS.get(torch.backends.cpu.get_cpu_capability(), {})
     device, dtype = model.test_setting()
-    with_onednn = device.type == "cpu" and on_x86 and torch.backends.mkldnn.is_available()
+    with_onednn = device.type == "cpu" and bool(forms) and torch.backends.mkldnn.is_available()
     with_onednn &= dtype in (torch.float32, fastest_dtype(device))
     parent: Any
     for parent in list(model.modules()):
         for name, layer in parent._modules.items():
-            if type(layer) in _PACKED and _pads_plainly(layer):
+            if type(layer) in (nn.Conv2d, nn.Linear) and _pads_plainly(layer):
                 layer.narrowing = layer.register_forward_pre_hook(_narrow)
                 if with_onednn:
-                    layer.__class__ = _PACKED[type(layer)]
+                    layer.__class__ = forms[type(layer)]
                     layer.activation = _take_activation(parent, name)
 
 
@@ -55,7 +59,7 @@ def _take_activation(parent: nn.Module, name: str) -> str:
 
 def _narrow(layer: Any, inputs: tuple) -> None:
     """Heads that must stay in float32 turn autocast off, which shows only in a call."""
-    with _NARROWING:
+    with _REWRITING:
         if (handle := layer.narrowing) is None:
             return
         for name, tensor in list(layer.named_parameters()):
@@ -75,15 +79,55 @@ class _Packed(nn.Module):
         return {**vars(self), "_parameters": {**self._parameters, "weight": weight}}
 
 
-class _PackedConv2d(_Packed, nn.Conv2d):
-    def forward(self, x: Tensor) -> Tensor:
-        geometry = self.padding, self.stride, self.dilation, self.groups
-        if not (weight := self.weight).is_mkldnn:
-            packed = torch.ops.mkldnn._reorder_convolution_weight(weight, *geometry, x.shape)
-            self.weight = weight = nn.Parameter(packed, False)
+class _OneDnnConv2d(nn.Conv2d):
+    activation: str
+
+    def _geometry(self) -> tuple:
+        return self.padding, self.stride, self.dilation, self.groups
+
+    def _packed_for(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry(), x.shape)
+
+    def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.ops.mkldnn._convolution_pointwise(
-            x.to(weight.dtype), weight, self.bias, *geometry, self.activation, [], ""
+            x.to(weight.dtype), weight, self.bias, *self._geometry(), self.activation, [], ""
         )
+
+
+class _PackedConv2d(_Packed, _OneDnnConv2d):
+    def forward(self, x: Tensor) -> Tensor:
+        with _REWRITING:
+            if not self.weight.is_mkldnn:
+                self.weight = nn.Parameter(self._packed_for(x), False)
+        return self._convolve(x, self.weight)
+
+
+class _Avx2Conv2d(_OneDnnConv2d):
+    """Keeps its plain weight, and packs it again when the input's shape changes.
+
+    With AVX2, oneDNN's layout depends on that shape. Given a weight in another of its layouts, it
+    converts it at each call, which takes many times longer than the convolution.
+    """
+
+    packed: tuple[Any, Any] = None, None  # the last input's shape, and the weight for it
+    transformed: Tensor | None = None
+
+    def __getstate__(self) -> dict:
+        return {k: v for k, v in vars(self).items() if k not in ("packed", "transformed")}
+
+    def forward(self, x: Tensor) -> Tensor:
+        if (self.kernel_size, *self._geometry()) == _WINOGRAD and winograd.pays(self.weight, x):
+            return self._by_winograd(x.to(self.weight.dtype))
+        shape, weight = self.packed
+        if shape != x.shape:
+            _, weight = self.packed = x.shape, self._packed_for(x)
+        return self._convolve(x, weight)
+
+    def _by_winograd(self, x: Tensor) -> Tensor:
+        if self.transformed is None:
+            self.transformed = winograd.transformed(self.weight)
+        y = winograd.convolve(x, self.transformed, self.bias)
+        return y if self.activation == "none" else _ACTIVATE[self.activation](y, inplace=True)
 
 
 class _PackedLinear(_Packed, nn.Linear):
@@ -96,4 +140,7 @@ class _PackedLinear(_Packed, nn.Linear):
         )
 
 
-_PACKED: dict[type, type] = {nn.Conv2d: _PackedConv2d, nn.Linear: _PackedLinear}
+_FORMS: dict[str, dict[type, type]] = {
+    "AVX2": {nn.Conv2d: _Avx2Conv2d, nn.Linear: _PackedLinear},
+    "AVX512": {nn.Conv2d: _PackedConv2d, nn.Linear: _PackedLinear},
+}

@@ -2,7 +2,9 @@
 
 import copy
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from mmunified.deploy.fast import fastest
 from mmunified.deploy.packing import pack_when_used
 from mmunified.host.precision import MixedPrecisionModel, autocast, fastest_dtype
 from mmunified.host.runner import quiet_runner
+from mmunified.ops import winograd
 from mmunified.workflows.zoo import load_config
 from models import build, sample
 from regions import picture, small
@@ -41,10 +44,19 @@ class Layers(MixedPrecisionModel):
             return self.exact(x.float()), self.apart[1](-x).float()
 
 
+@pytest.fixture(params=["AVX2", "AVX512"])
+def capability(request, monkeypatch):
+    """Either form of the layers runs on any x86 CPU."""
+    if torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("needs an x86 CPU")
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: request.param)
+    return request.param
+
+
 @pytest.mark.legacy
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-6), ("bfloat16", 5e-3)])
 @torch.no_grad()
-def test_packed_layers_compute_the_same_at_any_size(dtype, tolerance):
+def test_packed_layers_compute_the_same_at_any_size(capability, dtype, tolerance):
     torch.manual_seed(0)
     model = Layers().to(memory_format=torch.channels_last)
     model.test_dtype, reference = dtype, copy.deepcopy(model)
@@ -56,6 +68,56 @@ def test_packed_layers_compute_the_same_at_any_size(dtype, tolerance):
         assert_close(found, reference(x), atol=tolerance, rtol=0)
     assert model.maps[0].weight.dtype == getattr(torch, dtype)
     assert model.exact[0].weight.dtype == torch.float32
+
+
+class Wide(MixedPrecisionModel):
+    test_dtype = "float32"
+
+    def __init__(self):
+        super().__init__()
+        self.maps = nn.Sequential(
+            *(nn.Conv2d(128, 128, 3, padding=1), nn.SiLU()),
+            *(nn.Conv2d(128, 128, 3, padding=1, bias=False), nn.ReLU()),
+            nn.Conv2d(128, 128, 3, padding=1),
+            nn.Conv2d(128, 128, 3, padding=2, dilation=2),
+            nn.Conv2d(128, 128, 3, padding=1, groups=2),
+            nn.Conv2d(128, 128, 3),
+            nn.Conv2d(128, 128, 3, 2, 1),
+        ).to(memory_format=torch.channels_last)
+
+    def forward(self, x):
+        return self.maps(x)
+
+
+@pytest.mark.legacy
+@torch.no_grad()
+def test_wide_layers_take_winograd_only_where_it_applies(capability, monkeypatch):
+    torch.manual_seed(0)
+    model, spy = Wide(), Mock(wraps=winograd.convolve)
+    reference = copy.deepcopy(model)
+    monkeypatch.setattr(winograd, "convolve", spy)
+    pack_when_used(model)
+    for shape, layers in (((1, 128, 37, 42), 3), ((2, 128, 9, 6), 0), ((2, 128, 42, 37), 3)):
+        x = torch.randn(shape)
+        spy.reset_mock()
+        assert_close(model(x), reference(x), atol=2e-6, rtol=0)
+        assert spy.call_count == layers * (capability == "AVX2")
+    assert torch.equal(pickle.loads(pickle.dumps(model))(x), model(x))
+
+
+@pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX2", reason="is about AVX2")
+@torch.no_grad()
+def test_a_new_shape_does_not_leave_weights_to_be_converted_at_each_call(capfd):
+    model = Wide()
+    model.maps = nn.Sequential(nn.Conv2d(512, 512, 1), nn.Conv2d(512, 512, 3, 2, 1))
+    pack_when_used(model.to(memory_format=torch.channels_last))
+    for size in ((20, 20), (12, 20), (20, 14), (40, 40), (40, 28)):
+        x = torch.randn(1, 512, *size).contiguous(memory_format=torch.channels_last)
+        model(x)
+        with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+            model(x)
+    primitives = re.findall(r"exec,cpu,(\w+)", capfd.readouterr().out)
+    assert primitives == ["convolution"] * 10
 
 
 FAMILIES = {
