@@ -47,8 +47,8 @@ class FolderDataset(BaseDetDataset):
 
     @property
     def metainfo(self) -> dict[str, Any]:
-        # Wrappers and inferencers ask a lazily built data set for its classes.
-        if "classes" not in self._metainfo:
+        # Wrappers ask a lazily built set for its classes. So do inferencers, far from the data.
+        if "classes" not in self._metainfo and os.path.exists(os.path.expanduser(self.source)):
             self._describe(self._read())
         return super().metainfo
 
