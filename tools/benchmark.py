@@ -33,9 +33,8 @@ from benchmarks.materials import Materials
 from mmengine.logging import MMLogger
 
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
-MACHINE_KIND = (
-    " on a GPU" if comparing.ON_GPU else " without BF16" * (torch.float32 == comparing.OUR_DTYPE)
-)
+CPU_KIND = " without BF16" if torch.float32 == comparing.OUR_DTYPE else ""
+MACHINE_KIND = " on a GPU" if comparing.ON_GPU else CPU_KIND
 Suite = Callable[[Materials], Iterator[list[str]]]
 
 

@@ -4,6 +4,7 @@ import colorsys
 import logging
 import os
 import statistics
+from contextlib import suppress
 from typing import Any
 
 from mmdet.datasets import BaseDetDataset
@@ -48,8 +49,9 @@ class FolderDataset(BaseDetDataset):
     @property
     def metainfo(self) -> dict[str, Any]:
         # Wrappers ask a lazily built set for its classes. So do inferencers, far from the data.
-        if "classes" not in self._metainfo and os.path.exists(os.path.expanduser(self.source)):
-            self._describe(self._read())
+        if "classes" not in self._metainfo:
+            with suppress(UserError):  # Loading the set raises it again.
+                self._describe(self._read())
         return super().metainfo
 
     def full_init(self) -> None:

@@ -17,7 +17,7 @@ from mmunified.ops import winograd
 _FUSED_ACTIVATIONS = {nn.SiLU: "swish", nn.ReLU: "relu"}
 _ACTIVATE: dict[str, Any] = {"swish": F.silu, "relu": F.relu}
 _WINOGRAD = (3, 3), (1, 1), (1, 1), (1, 1), 1  # kernel, padding, stride, dilation and groups
-_REWRITING = Lock()  # Threads may share a model.
+_NARROWING = Lock()  # Threads may share a model.
 
 
 def pack_when_used(model: MixedPrecisionModel) -> None:
@@ -59,7 +59,7 @@ def _take_activation(parent: nn.Module, name: str) -> str:
 
 def _narrow(layer: Any, inputs: tuple) -> None:
     """Heads that must stay in float32 turn autocast off, which shows only in a call."""
-    with _REWRITING:
+    with _NARROWING:
         if (handle := layer.narrowing) is None:
             return
         for name, tensor in list(layer.named_parameters()):
@@ -85,8 +85,8 @@ class _OneDnnConv2d(nn.Conv2d):
     def _geometry(self) -> tuple:
         return self.padding, self.stride, self.dilation, self.groups
 
-    def _packed_for(self, x: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_convolution_weight(self.weight, *self._geometry(), x.shape)
+    def _pack(self, weight: Tensor, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_convolution_weight(weight, *self._geometry(), x.shape)
 
     def _convolve(self, x: Tensor, weight: Tensor) -> Tensor:
         return torch.ops.mkldnn._convolution_pointwise(
@@ -96,10 +96,9 @@ class _OneDnnConv2d(nn.Conv2d):
 
 class _PackedConv2d(_Packed, _OneDnnConv2d):
     def forward(self, x: Tensor) -> Tensor:
-        with _REWRITING:
-            if not self.weight.is_mkldnn:
-                self.weight = nn.Parameter(self._packed_for(x), False)
-        return self._convolve(x, self.weight)
+        if not (weight := self.weight).is_mkldnn:
+            self.weight = weight = nn.Parameter(self._pack(weight, x), False)
+        return self._convolve(x, weight)
 
 
 class _Avx2Conv2d(_OneDnnConv2d):
@@ -120,7 +119,8 @@ class _Avx2Conv2d(_OneDnnConv2d):
             return self._by_winograd(x.to(self.weight.dtype))
         shape, weight = self.packed
         if shape != x.shape:
-            _, weight = self.packed = x.shape, self._packed_for(x)
+            weight = self._pack(self.weight, x)
+            self.packed = x.shape, weight
         return self._convolve(x, weight)
 
     def _by_winograd(self, x: Tensor) -> Tensor:

@@ -5,12 +5,11 @@ cells and half open. ``pooled`` and ``winners`` are (R, P, P, C). A winner is a 
 index. Each call does the range that it is given, and releases the GIL.
 """
 
-from typing import Any
-
-import numba
 import numpy as np
 
-_compile: Any = numba.njit(nogil=True, cache=True, error_model="numpy")
+from mmunified.ops.compiling import compiler
+
+_compile = compiler(error_model="numpy")
 _PATCH = 8  # cells on a side
 
 

@@ -4,16 +4,16 @@
 (6, 6, S·X, C), for the S strips from ``first`` on.
 """
 
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 import torch
 
-_compile: Any = numba.njit(nogil=True, cache=True, fastmath={"contract"})
-_compile_parallel: Any = numba.njit(nogil=True, cache=True, parallel=True)
+from mmunified.ops.compiling import compiler
+
+_compile, _compile_parallel = compiler(fastmath={"contract"}), compiler(parallel=True)
 _TWO, _FOUR, _FIVE, _EIGHT = map(np.float32, (2, 4, 5, 8))  # Python's would widen the sums.
 
 
@@ -91,21 +91,16 @@ def _gather_strips(
         _gather_strip(maps, tiles, first, np.int64(strip), bias)
 
 
-def _in_threads(kernel: Any) -> Callable[..., None]:
+def _in_threads(kernel: Any, *arguments: Any) -> None:
     """Runs on PyTorch's OpenMP threads. Others would wait while those spin between operations."""
+    if (threads := torch.get_num_threads()) == 1:  # as in a forked worker, which OpenMP would end
+        return kernel.py_func(*arguments)
+    config: Any = numba.config
+    numba.set_num_threads(min(threads, config.NUMBA_NUM_THREADS))
+    if torch.get_num_threads() != threads:  # Starting numba's threads sets OpenMP's count.
+        torch.set_num_threads(threads)
+    takes_one_caller = numba.threading_layer() == "workqueue"
+    (kernel.py_func if takes_one_caller else kernel)(*arguments)
 
-    def run(*arguments: Any) -> None:
-        # OpenMP ends a forked process that uses it again, and the work queue one with two callers.
-        if (threads := torch.get_num_threads()) == 1 or numba.threading_layer() == "workqueue":
-            return kernel.py_func(*arguments)
-        numba.set_num_threads(min(threads, _MOST_THREADS))
-        kernel(*arguments)
 
-    return run
-
-
-spread, gather = _in_threads(_spread_strips), _in_threads(_gather_strips)
-
-# Starting numba's threads sets OpenMP's count, and so PyTorch's, for the thread that does it.
-with ThreadPoolExecutor(1) as _another:
-    _MOST_THREADS = _another.submit(numba.get_num_threads).result()
+spread, gather = partial(_in_threads, _spread_strips), partial(_in_threads, _gather_strips)

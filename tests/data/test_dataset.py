@@ -110,3 +110,11 @@ def test_coco_mini_equals_pycocotools(shared, split):
             assert ids[ours["bbox_label"]] == theirs["category_id"]
             assert (ours["ignore_flag"], ours["area"]) == (theirs["iscrowd"], theirs["area"])
             assert ours["mask"] == theirs["segmentation"]
+
+
+@pytest.mark.parametrize(("folder", "cause"), [("gone", "does not exist"), ("", "no labels")])
+def test_a_lazy_set_needs_its_data_only_when_it_is_loaded(tmp_path, folder, cause):
+    dataset = FolderDataset(str(tmp_path / folder), lazy_init=True)
+    assert dataset.metainfo == {}
+    with pytest.raises(UserError, match=cause):
+        len(dataset)

@@ -60,14 +60,16 @@ def test_it_pays_on_wide_maps_of_some_size(channels, side, pays):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_it_leaves_pytorchs_threads_alone_and_runs_in_a_loaders_worker():
+def test_it_leaves_pytorchs_threads_alone_and_runs_in_a_worker_with_no_cache():
     program = """
+import numba.core.caching
 import torch
 from mmunified.ops import winograd
 
 def total(_):
     return winograd.convolve(torch.ones(1, 1, 8, 8), weight, None).sum()
 
+numba.core.caching.CacheImpl._locator_classes = []  # as if no folder could be written
 torch.set_num_threads(3)
 weight = winograd.transformed(torch.ones(1, 1, 3, 3))
 loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=total)
