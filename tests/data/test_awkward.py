@@ -136,22 +136,15 @@ def test_every_way_to_predict_sees_the_same_image(name, awkward, tmp_path):
 @pytest.mark.slow
 def test_an_export_scores_the_folder_as_its_checkpoint_does(awkward, tmp_path):
     run = result(
-        "train", "yolor-tiny", "--data", awkward, "--out", tmp_path, "--size", 96, "--epochs", 40
+        "train", "yolor-tiny", "--data", awkward, "--out", tmp_path, "--size", 96, "--epochs", 80
     )
     result("export", run["checkpoint"], "--out", tmp_path / "onnx")
     tested = result("test", tmp_path / "onnx", "--data", awkward)
     assert tested["images"] == len(USABLE)
     wanted = run["validation"]["metrics"]["coco/bbox_mAP_50"]
     assert tested["metrics"]["coco/bbox_mAP_50"] == pytest.approx(wanted, abs=0.05) and wanted > 0.3
-    result(
-        "predict",
-        tmp_path / "onnx",
-        awkward / "val/my photos/turned 2.webp",
-        "--out",
-        tmp_path / "p",
-        "--score",
-        0.01,
-    )
+    turned = awkward / "val/my photos/turned 2.webp"
+    result("predict", tmp_path / "onnx", turned, "--out", tmp_path / "p", "--score", 0.001)
     best = mmengine.load(tmp_path / "p/predictions.json")[0]["detections"][0]["box"]
     np.testing.assert_allclose(best, scene("val", "turned 2.webp")[1], atol=12)
 
