@@ -13,6 +13,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -69,7 +70,8 @@ TABLES: dict[str, tuple[list[str], dict[str, Suite]]] = {
     "prediction": (
         comparing.HEADER,
         {
-            "yolor": compared(prediction.yolor),
+            "yolor-csp": compared(partial(prediction.yolor, "yolor-csp", {320: 4, 640: 2})),
+            "yolor-p6": compared(partial(prediction.yolor, "yolor-p6", {640: 2, 1280: 1})),
             "multipath": compared(prediction.multipath),
             "vgg16": compared(regions.vgg16),
             "detr": compared(prediction.detr),

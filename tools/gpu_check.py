@@ -36,7 +36,7 @@ BENCHMARK = ["tools/benchmark.py", "--offline", "--data", "{data}", "--out", "{o
 STAGES = {
     "tests": [[*PYTEST, "-m", "gpu"], [*PYTEST, "tests/workflows/test_train.py"]],
     "learn": [[*CLI, "demo", "--out", "{out}/demo"]],
-    "yolor": [[*BENCHMARK, "yolor", "yolor-training"]],
+    "yolor": [[*BENCHMARK, "yolor-csp", "yolor-p6", "yolor-training"]],
     "regions": [[*BENCHMARK, "multipath", "vgg16", "multipath-training"]],
     "unit": [[*BENCHMARK, "detr", "detr-training"]],
     "cpc": [[*BENCHMARK, "cpc-training"]],

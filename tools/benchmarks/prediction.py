@@ -108,14 +108,8 @@ def _on_sheets(
     ), truth
 
 
-def yolor(given: Materials) -> Iterator[Comparison]:
-    cases = (
-        ("yolor-csp", 320, 4),
-        ("yolor-csp", 640, 2),
-        ("yolor-p6", 640, 2),
-        ("yolor-p6", 1280, 1),
-    )
-    for name, size, timed in cases:
+def yolor(name: str, files_by_size: dict[int, int], given: Materials) -> Iterator[Comparison]:
+    for size, timed in files_by_size.items():
         comparison, truth = _on_sheets(given, name, size, timed, OUR_DTYPE, 2.5)
         if not ON_GPU:
             side = partial(_exported, given.int8(name, size), truth.paths, timed)
