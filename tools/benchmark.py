@@ -55,7 +55,7 @@ def in_scratch(rows: Callable[[Path], Iterator[list[str]]]) -> Suite:
 def machine(given: Materials) -> Iterator[list[str]]:
     (processor, *_) = re.findall("model name.*: (.*)", Path("/proc/cpuinfo").read_text()) or [""]
     name = f"{processor}, {torch.get_num_threads()} threads"
-    dtypes = dict.fromkeys([comparing.PEER_DTYPE, comparing.OUR_DTYPE, torch.int8])
+    dtypes = comparing.RATED_DTYPES
     rates = [f"{comparing.SHORT_NAMES[d]} {comparing.product_rate(d) / 1e9:,.0f}" for d in dtypes]
     yield [
         torch.cuda.get_device_name() if comparing.ON_GPU else name,

@@ -17,6 +17,9 @@ DEVICE = torch.device(get_device())
 ON_GPU = DEVICE.type == "cuda"
 PEER_DTYPE = torch.float16 if ON_GPU else torch.float32
 OUR_DTYPE = fastest_dtype(DEVICE)
+# Without VNNI, PyTorch multiplies int8 in a plain loop, which says nothing of the machine's rate.
+_FAST_INT8 = ON_GPU or getattr(torch.cpu, "_is_vnni_supported", bool)()
+RATED_DTYPES = list(dict.fromkeys([PEER_DTYPE, OUR_DTYPE, *[torch.int8] * _FAST_INT8]))
 SHORT_NAMES = {
     torch.float32: "fp32",
     torch.float16: "fp16",
@@ -87,7 +90,7 @@ def _ratios(theirs: Measured, ours: Measured) -> np.ndarray:
 
 
 def _use_of_device(ours: Measured, dtype: torch.dtype | None) -> str:
-    if ours.operations:
+    if ours.operations and dtype in RATED_DTYPES:
         return f"{ours.operations / np.median(ours.seconds) / product_rate(dtype):.0%}"
     return "" if ours.busy is None else f"{ours.busy:.0%}"
 
