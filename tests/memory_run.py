@@ -1,4 +1,9 @@
-"""At every 100th of 2,000 steps, prints the resident megabytes and the image shapes so far."""
+"""At every 100th step, prints the resident megabytes and the image shapes so far.
+
+    python tests/memory_run.py FAMILY DATA OUT [STEPS]
+
+DATA is a folder called data, as `unit_parts.write_eight_sets` writes it.
+"""
 
 import sys
 from pathlib import Path
@@ -7,10 +12,8 @@ import psutil
 
 from families import At, small_run, train
 
-STEPS = 2000
 
-
-def main(family, root, out):
+def main(family, root, out, steps=2000):
     cfg, shapes = small_run(family, root), set()
     resize = dict(type="RandomResize", scale=[(48, 48), (112, 112)], keep_ratio=False)
     *loading, pack = cfg.train_dataloader.dataset.pipeline
@@ -19,7 +22,7 @@ def main(family, root, out):
     if "roi_head" in cfg.model:
         cfg.model.train_cfg.rcnn.sampler.num, cfg.model.train_cfg.rpn_proposal.nms_pre = 8, 50
     by_epoch = "max_epochs" in cfg.train_cfg
-    cfg.train_cfg.update({"max_epochs": STEPS // 6 + 1} if by_epoch else {"max_iters": STEPS + 1})
+    cfg.train_cfg.update({"max_epochs": steps // 6 + 1} if by_epoch else {"max_iters": steps + 1})
     cfg.train_cfg.val_interval = 50 if by_epoch else 300
 
     def measure(runner, batch):
@@ -31,4 +34,4 @@ def main(family, root, out):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3], *map(int, sys.argv[4:]))
