@@ -107,8 +107,8 @@ def write_awkward(root):
 def _write_unusable(folder, validated):
     for name in UNUSABLE[1:4]:
         content = image(folder / name, (WIDTH, HEIGHT)).read_bytes()
-        half = len(content) // 2
-        write(folder / name, content[:half] + (b"" if name == "cut.jpg" else content[half + 600 :]))
+        half = len(content) // 2  # A JPEG of noise can close over a small hole without a trace.
+        write(folder / name, content[:half] + (b"" if name == "cut.jpg" else content[-200:]))
     if folder == validated.parent:
         return UNUSABLE[:4]
     shutil.copy(validated, folder / "copy.png")

@@ -1,12 +1,14 @@
 """Writers of small data sets. A scene is {image name: [(class, x1, y1, x2, y2), ...]}."""
 
 import json
+import re
 import zlib
 from xml.sax.saxutils import escape
 
 import numpy as np
 from PIL import Image
 
+TEST_FOLDER = re.compile(r".*/pytest-\d+/(popen-gw\d+/)?[^/]+")
 WIDTH, HEIGHT = 80, 40
 NAMES = ["dog", "cat"]
 TRAIN = {
@@ -25,9 +27,9 @@ def write(path, text):
 
 
 def image(path, size=(WIDTH, HEIGHT), **options):
-    """Noise that depends on the path, so that no two files are copies."""
+    """Noise that depends on the path in the test's folder: unique there, and alike in each run."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    random = np.random.default_rng(zlib.crc32(str(path).encode()))
+    random = np.random.default_rng(zlib.crc32(TEST_FOLDER.sub("", path.as_posix()).encode()))
     Image.fromarray(random.integers(0, 256, (*size[::-1], 3), np.uint8)).save(path, **options)
     return path
 
