@@ -4,6 +4,7 @@ import copy
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import mmdet
@@ -14,7 +15,9 @@ from mmengine.optim import build_optim_wrapper
 import mmunified
 from commands import result
 from implicit.stock import as_if_trained
-from mmunified.deploy.fast import GRAPHS_VARIABLE, fastest
+from mmunified.deploy.fast import fastest
+from mmunified.engine.replayed_steps import replay_training
+from mmunified.ops.cuda_graphs import GRAPHS_VARIABLE, Replayed
 from mmunified.ops.roi_pool import ROUNDINGS, roi_max_pool
 from models import build, config, random_boxes, sample
 from regions import LITE, picture, small
@@ -33,10 +36,11 @@ def without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def batch():
-    generator = torch.Generator().manual_seed(0)
-    samples = [sample(128, 128, random_boxes(generator, n, 128, 128), range(n)) for n in (0, 3, 9)]
-    images = torch.randint(256, (3, 3, 128, 128), generator=generator, dtype=torch.uint8)
+def batch(seed=0, side=128):
+    generator = torch.Generator().manual_seed(seed)
+    boxes = [random_boxes(generator, n, side, side) for n in (0, 3, 9)]
+    samples = [sample(side, side, some, range(len(some))) for some in boxes]
+    images = torch.randint(256, (3, 3, side, side), generator=generator, dtype=torch.uint8)
     return dict(inputs=list(images), data_samples=samples)
 
 
@@ -95,21 +99,71 @@ def test_pretraining_and_the_hook(shapes, tmp_path):
     assert (tmp_path / "detector/encoder.pth").is_file()
 
 
-@pytest.mark.parametrize("name", [CONFIGS[0], LITE, UNIT])
+def replayed_methods(model):
+    return [x for part in model.modules() for x in vars(part).values() if isinstance(x, Replayed)]
+
+
+@pytest.mark.parametrize("name", [CONFIGS[0], LITE, UNIT, "unified/yolor-multipath-tiny_coco"])
 @torch.no_grad()
 def test_replayed_graphs_follow_their_inputs(name, monkeypatch):
     model = as_if_trained(build(name)).cuda().eval()
-    eager = fastest(copy.deepcopy(model))
-    monkeypatch.setenv(GRAPHS_VARIABLE, "1")
-    replayed = fastest(model)
-    for seed, height in enumerate((96, 96, 96, 160, 96, 160)):
+    replayed = fastest(copy.deepcopy(model))
+    monkeypatch.setenv(GRAPHS_VARIABLE, "0")
+    eager = fastest(model)
+    for seed, height in enumerate((96, 96, 96, 160, 96, 160, 160, 96)):
         image = (255 * picture(height, seed=seed)[0]).byte()
         found = [
             one.test_step(dict(inputs=[image], data_samples=[sample(height, 128)]))[0]
             for one in (replayed, eager)
         ]
-        torch.testing.assert_close(*(one.pred_instances.scores[:5] for one in found))
-    assert len(replayed.extract_feat._recordings) == 2
+        assert len(found[0].pred_instances)
+        torch.testing.assert_close(*(one.pred_instances.to_dict() for one in found))
+    assert all(method.recordings for method in replayed_methods(replayed))
+    assert replayed_methods(replayed) and not replayed_methods(eager)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * x.sum().item(),
+        lambda x: x[x > 0].sum(),
+        lambda x: x + x.new_tensor([1, 2, 3]),
+        lambda x: x + torch.arange(3).to(x.device, non_blocking=True),
+        lambda x: x[[2, 1, 0]],
+        lambda x: x.cpu().cuda(),
+    ],
+)
+@torch.no_grad()
+def test_what_uses_the_cpu_is_not_recorded(function):
+    replayed = Replayed(function)
+    for x in torch.randn(4, 3).cuda():
+        torch.testing.assert_close(replayed(x), function(x))
+    assert not replayed.recordings
+
+
+def test_threads_and_copies_share_a_predictor(trained, shapes):
+    predictor, images = mmunified.load(trained["checkpoint"]), sorted(shapes.glob("test/*.jpg"))
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(predictor, images * 4))
+    assert predictor.model.dense_outputs.recordings
+    assert found == list(map(copy.deepcopy(predictor), images)) * 4
+
+
+@pytest.mark.parametrize("name", [CONFIGS[1], "cpc/cpc-lite_cifar10"])
+def test_replayed_training_accumulates_the_same_gradients(name):
+    eager = build(name).cuda().train()
+    replayed = copy.deepcopy(eager)
+    method = replay_training(replayed)
+    for model in (eager, replayed):
+        for step in range(5):
+            torch.manual_seed(step)
+            data = batch(step, 32 if "cpc" in name else 128)
+            losses = model(**model.data_preprocessor(data, True), mode="loss")
+            model.parse_losses(losses)[0].backward()
+    assert getattr(replayed, method).recordings
+    for ours, theirs in zip(replayed.parameters(), eager.parameters(), strict=True):
+        assert (ours.grad - theirs.grad).norm() <= 0.01 * theirs.grad.norm() + 1e-6
+    torch.testing.assert_close(replayed.state_dict(), eager.state_dict(), rtol=1e-3, atol=1e-4)
 
 
 def test_predictions(trained, shapes):

@@ -26,11 +26,12 @@ PACKAGES = [
     *("mmdet==3.3.0", "mmcv-lite==2.1.0", "mmengine<0.11", "setuptools>=77,<81", "hotcoco"),
     *("addict", "yapf", "platformdirs", "termcolor", "terminaltables", "pycocotools", "shapely"),
     *("rich", "markdown-it-py", "mdurl", "pygments", "six", "pytest-timeout", "simplejpeg"),
+    *("pytest-xdist", "execnet"),
 ]
 STAGE_SECONDS = 540
 
 CLI = ["-m", "_mmunified_cli"]
-PYTEST = ["-m", "pytest", "-q"]
+PYTEST = ["-m", "pytest", "-q", "--numprocesses", "4"]
 BENCHMARK = ["tools/benchmark.py", "--offline", "--data", "{data}", "--out", "{out}/benchmark"]
 # Each stage's commands, as arguments of Python. {out} and {data} are the options.
 STAGES = {

@@ -3,7 +3,9 @@ train_dataloader = dict(
     batch_size=2,
     num_workers=2,
     persistent_workers=True,
+    pin_memory=True,
     sampler=dict(type="DefaultSampler", shuffle=True),
+    collate_fn=dict(type="quick_collate"),
     dataset=dict(type="FolderDataset", source="data/coco", split="train"),
 )
 val_dataloader = dict(

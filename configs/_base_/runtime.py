@@ -9,6 +9,7 @@ default_hooks = dict(
     fine_tune=dict(type="FineTuneHook"),
     sanity=dict(type="SanityHook"),
     curves=dict(type="CurvesHook"),
+    graphs=dict(type="ReplayedStepsHook"),
     fast_test=dict(type="FastTestHook"),
     visualization=dict(type="DetVisualizationHook"),
 )

@@ -21,6 +21,7 @@ model = dict(
 )
 tta_model = dict(type="YOLORTestAugmentation", views=[(1.0, False), (0.83, True), (0.67, False)])
 
+train_dataloader = dict(collate_fn=dict(type="stacking_collate"))
 train_cfg = dict(type="EpochBasedTrainLoop", max_epochs=300, val_interval=10)
 optim_wrapper = dict(
     type="MixedPrecisionOptimWrapper",

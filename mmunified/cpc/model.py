@@ -120,9 +120,17 @@ class CPC(BaseModel):
         if has_reference and not self.primed:  # Noise's statistics would blow real patches up.
             self._remember(self._draw_patches(inputs))
         patches = self._draw_patches(inputs)
-        latents = self.encode(patches)
+        losses = self.patch_losses(patches)
         if has_reference:
             self._remember(patches)
+        return losses
+
+    def steady_part(self) -> tuple[str, list[nn.Module]]:
+        """For ``ReplayedStepsHook``."""
+        return "patch_losses", [self.backbone, self.head]
+
+    def patch_losses(self, patches: Tensor) -> dict[str, Tensor]:
+        latents = self.encode(patches)
         return self.head.loss(latents) | {"spread": spread(latents.movedim(1, -1).flatten(0, 2))}
 
     def _draw_patches(self, inputs: Tensor) -> Tensor:

@@ -1,26 +1,37 @@
 """A model in its fastest form, for our predictor and for MMEngine's test loop."""
 
 import copy
-import os
 from itertools import chain
 from typing import Any
 
-from mmdet.models import BaseDetector
+from mmdet.models import BaseDetector, RPNHead
 from mmdet.registry import HOOKS
 from mmengine.hooks import Hook
 from mmengine.runner import Runner
 
-from mmunified.deploy.cuda_graphs import Replayed
 from mmunified.deploy.fold import fold
 from mmunified.deploy.packing import pack_when_used
 from mmunified.host.memory import keep_freed_memory
 from mmunified.host.precision import MixedPrecisionModel
 from mmunified.host.runner import bare_model
-from mmunified.unit import UniT
+from mmunified.ops.cuda_graphs import Replayed, wants_graphs
+from mmunified.rcnn import RegionDetector, RegionRoIHead
+from mmunified.unit import UniT, UniTDetectionHead
 from mmunified.unit.image_encoder import ImageEncoder
 from mmunified.unit.transformer import Decoder
+from mmunified.yolor import YOLOR
 
-GRAPHS_VARIABLE = "MMUNIFIED_CUDA_GRAPHS"
+# The methods that a GPU replays as graphs.
+_REPLAYED = {
+    YOLOR: "dense_outputs",
+    RegionDetector: "extract_feat",
+    RPNHead: "forward",
+    RegionRoIHead: "region_outputs",
+    UniT: "extract_feat",
+    ImageEncoder: "forward",
+    Decoder: "forward",
+    UniTDetectionHead: "decode",
+}
 
 
 def folded(model: Any) -> Any:
@@ -38,16 +49,16 @@ def fastest(model: Any) -> Any:
     if isinstance(model, MixedPrecisionModel):
         pack_when_used(model)
         keep_freed_memory()
-        if os.environ.get(GRAPHS_VARIABLE) == "1" and model.test_setting()[0].type == "cuda":
+        if wants_graphs(model.test_setting()[0]):
             _replay_networks(model)
     return model
 
 
 def _replay_networks(model: Any) -> None:
-    model.extract_feat = Replayed(model.extract_feat)
     for part in model.modules():
-        if type(part) in (ImageEncoder, Decoder):
-            part.forward = Replayed(part.forward)
+        for kind, name in _REPLAYED.items():
+            if isinstance(part, kind):
+                setattr(part, name, Replayed(getattr(part, name)))
 
 
 @HOOKS.register_module()

@@ -8,6 +8,7 @@ from mmunified.engine.fine_tune import FineTuneHook
 from mmunified.engine.muon import MuonAdamW
 from mmunified.engine.optimizer import GroupedOptimWrapperConstructor
 from mmunified.engine.progress import ProgressBarHook
+from mmunified.engine.replayed_steps import ReplayedStepsHook
 from mmunified.engine.sanity import SanityHook
 from mmunified.engine.steps import SeededStepsHook
 from mmunified.engine.timm_backbone import TimmBackbone
@@ -25,6 +26,7 @@ __all__ = [
     "ProgressBarHook",
     "RampedEMA",
     "RampedEMAHook",
+    "ReplayedStepsHook",
     "SanityHook",
     "SeededStepsHook",
     "TimmBackbone",

@@ -51,21 +51,23 @@ class MuonAdamW(torch.optim.AdamW):
 
     def _step_weights(self, group: dict) -> None:
         momentum, rate = group["betas"][0], group["lr"]
+        weights = [weight for weight in group["params"] if weight.grad is not None]
+        if not weights:
+            return
+        for weight in weights:
+            if not self.state[weight]:  # AdamW expects a step in every state that it loads.
+                self.state[weight].update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
+        gradients = [weight.grad for weight in weights]
+        averages = [self.state[weight]["exp_avg"] for weight in weights]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        torch._foreach_mul_(weights, 1 - rate * group["weight_decay"])
         by_shape = defaultdict(list)  # Equal shapes are orthogonalised together.
-        for weight in group["params"]:
-            if weight.grad is not None:
-                state = self.state[weight]
-                if not state:  # AdamW expects a step in every state that it loads.
-                    state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(weight))
-                direction = weight.grad.lerp(
-                    state["exp_avg"].lerp_(weight.grad, 1 - momentum), momentum
-                )
-                # Input channels go last, as they lie in memory. Column order changes nothing.
-                by_shape[weight.shape].append((weight.movedim(1, -1), direction.movedim(1, -1)))
+        for pair in zip(weights, torch._foreach_lerp(gradients, averages, momentum), strict=True):
+            # Input channels go last, as they lie in memory. Column order changes nothing.
+            by_shape[pair[0].shape].append([x.movedim(1, -1) for x in pair])
         for pairs in by_shape.values():
-            weights, directions = zip(*pairs, strict=True)
-            updates = orthogonalise(torch.stack(directions).flatten(2)).to(weights[0].dtype)
+            alike, directions = zip(*pairs, strict=True)
+            stacked = torch.stack(directions)
+            updates = orthogonalise(stacked.flatten(2)).to(stacked.dtype)
             size = 0.2 * max(updates.shape[1:]) ** 0.5
-            for weight, update in zip(weights, updates, strict=True):
-                weight.mul_(1 - rate * group["weight_decay"])
-                weight.add_(update.reshape(weight.shape), alpha=-rate * size)
+            torch._foreach_add_(alike, updates.reshape(stacked.shape).unbind(), alpha=-rate * size)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from mmdet.models import StandardRoIHead
 from mmdet.models.task_modules import SamplingResult
 from mmdet.registry import MODELS, TASK_UTILS
@@ -12,6 +13,7 @@ from mmengine.structures import InstanceData
 from torch import Tensor
 
 _CHUNK = 512  # RoIs in one pass at test time, which bounds the memory
+_GPU_MULTIPLE = 32
 
 
 @MODELS.register_module()
@@ -58,10 +60,16 @@ class RegionRoIHead(StandardRoIHead):
     def score(self, x: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
         """For R boxes in one image: probabilities, (R, K+1), and moved boxes, (R, K or 1, 4)."""
         rois = torch.cat([torch.zeros_like(boxes[:, :1]), boxes], dim=1)
-        logits, offsets = [], []
-        for chunk in rois.split(_CHUNK):
-            result = self._bbox_forward(x, chunk)
-            logits.append(result["cls_score"])
-            offsets.append(result["bbox_pred"])
-        moved = self.bbox_head.bbox_coder.decode(boxes, torch.cat(offsets))
-        return self.bbox_head.probabilities(torch.cat(logits)), moved.unflatten(1, (-1, 4))
+        if rois.is_cuda:  # Fewer shapes need fewer graphs.
+            rois = F.pad(rois, (0, 0, 0, -len(rois) % _GPU_MULTIPLE))
+        chunks = [self.region_outputs(x, chunk) for chunk in rois.split(_CHUNK)]
+        logits, offsets = (
+            torch.cat(parts)[: boxes.shape[0]] for parts in zip(*chunks, strict=True)
+        )
+        moved = self.bbox_head.bbox_coder.decode(boxes, offsets)
+        return self.bbox_head.probabilities(logits), moved.unflatten(1, (-1, 4))
+
+    def region_outputs(self, x: Sequence[Tensor], rois: Tensor) -> tuple[Tensor, Tensor]:
+        """The box head's logits and offsets."""
+        result = self._bbox_forward(x, rois)
+        return result["cls_score"], result["bbox_pred"]

@@ -64,8 +64,9 @@ class YOLORMultiPath(YOLOR):
         second = self.roi_head.loss(self.roi_neck(features), proposals, samples)
         return losses | {f"roi_{name}": value for name, value in second.items()}
 
-    def _candidates(self, features: Sequence[Tensor], maps: list[Tensor]) -> tuple[Tensor, Tensor]:
-        first_boxes, first_scores = super()._candidates(features, maps)
+    def _refined(
+        self, features: Sequence[Tensor], first_boxes: Tensor, first_scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
         narrowed = self.roi_neck(features)
         boxes, scores = first_boxes.clone(), torch.zeros_like(first_scores)
         for image in range(len(boxes)):

@@ -5,16 +5,20 @@ Shapes: L layers, N images, Q queries, D channels, K classes (no-object is index
 
 from typing import Any
 
+import numpy as np
 import torch
 from mmdet.models import DETRHead
+from mmdet.models.task_modules import HungarianAssigner
 from mmdet.registry import MODELS
 from mmdet.structures import SampleList
 from mmdet.structures.bbox import bbox_cxcywh_to_xyxy, bbox_xyxy_to_cxcywh
 from mmdet.utils import reduce_mean
 from mmengine.structures import InstanceData
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from mmunified.engine.class_layout import ClassLayout
+from mmunified.errors import UserError
 from mmunified.unit.attribute_head import AttributeHead
 from mmunified.unit.transformer import Cells
 
@@ -29,7 +33,7 @@ class UniTDetectionHead(DETRHead):
         num_attributes: With any, training reads ``gt_instances.attributes``, (B, 16) padded with
             -1, and predictions have ``attribute_scores``, (B, A).
         no_object_weight: Of an unmatched query's cross-entropy.
-        settings: ``DETRHead``'s, such as the assigner in ``train_cfg``.
+        settings: ``DETRHead``'s, such as the ``match_costs`` of the assigner in ``train_cfg``.
     """
 
     def __init__(
@@ -40,6 +44,8 @@ class UniTDetectionHead(DETRHead):
         **settings: Any,
     ) -> None:
         super().__init__(num_classes, loss_cls={"type": "CrossEntropyLoss"}, **settings)
+        if self.train_cfg and type(self.assigner) is not HungarianAssigner:
+            raise UserError("UniTDetectionHead's assigner must be HungarianAssigner")
         self.num_attributes, self.no_object_weight = num_attributes, no_object_weight
         if num_attributes:
             self.attribute_head = AttributeHead(self.embed_dims, num_classes, num_attributes)
@@ -71,49 +77,68 @@ class UniTDetectionHead(DETRHead):
         )
         labels = torch.cat([truth.labels for truth in truths])
         count = reduce_mean(boxes.new_tensor(len(boxes))).clamp(min=1)
-        layers = zip(hidden_states.float(), *self(hidden_states, cells), strict=True)
-        losses = {}
+        logits, predicted = self(hidden_states, cells)
+        layers = len(logits)
         with torch.autocast(hidden_states.device.type, enabled=False):
-            for layer, (states, logits, predicted) in enumerate(layers):
-                matches = self._match(logits, predicted, batch_data_samples)  # (N, Q)
-                matched = (matches >= 0).nonzero(as_tuple=True)
-                rows = matches[matched]
-                terms = {
-                    "loss_cls": self._class_loss(logits, matched, labels[rows]),
-                    **self._box_losses(predicted[matched], boxes[rows], count),
-                }
-                if self.num_attributes:
-                    attributes = torch.cat([_attributes(truth) for truth in truths])[rows]
-                    loss = self.attribute_head.loss(states[matched], labels[rows], attributes)
-                    terms["loss_attribute"] = loss
-                prefix = f"d{layer}." if layer < len(hidden_states) - 1 else ""
-                losses.update({prefix + name: value for name, value in terms.items()})
-        return losses
+            image, query, rows = self._match(logits, predicted, batch_data_samples)  # (L, M) each
+            matched = torch.arange(layers, device=rows.device)[:, None], image, query
+            terms = {
+                "loss_cls": self._class_loss(logits, matched, labels[rows]),
+                **self._box_losses(predicted[matched], boxes[rows], count),
+            }
+            if self.num_attributes:
+                attributes = torch.cat([_attributes(truth) for truth in truths])[rows]
+                each = hidden_states[matched].float(), labels[rows], attributes
+                terms["loss_attribute"] = torch.stack(list(map(self.attribute_head.loss, *each)))
+        prefixes = [*(f"d{layer}." for layer in range(layers - 1)), ""]
+        return {
+            prefix + name: value
+            for prefix, *values in zip(prefixes, *terms.values(), strict=True)
+            for name, value in zip(terms, values, strict=True)
+        }
 
     @torch.no_grad()
     def _match(self, logits: Tensor, boxes: Tensor, samples: SampleList) -> Tensor:
-        """For each query, the index of its box among all the batch's, or -1."""
+        """(3, L, M): the image, the query and the box among all the batch's, of each match.
+
+        This is the assigner's rule, with one wait for a GPU and not one for each layer and image.
+        """
         # The matcher would raise on NaN before the loss could show it, and the images be named.
         logits, corners = (x.nan_to_num(0, 0, 0) for x in (logits, bbox_cxcywh_to_xyxy(boxes)))
-        matches, offset = [], 0
-        for scores, shares, sample in zip(logits, corners, samples, strict=True):
-            found = InstanceData(scores=scores, bboxes=shares * _frame(sample.img_shape, shares))
-            meta = {"img_shape": sample.img_shape}
-            numbers = self.assigner.assign(found, sample.gt_instances, meta).gt_inds  # from 1
-            matches.append(torch.where(numbers > 0, numbers - 1 + offset, -1))
-            offset += len(sample.gt_instances)
-        return torch.stack(matches)
+        costs = []
+        for scores, shares, sample in zip(
+            logits.unbind(1), corners.unbind(1), samples, strict=True
+        ):
+            pixels = shares.flatten(0, 1) * _frame(sample.img_shape, shares)
+            found = InstanceData(scores=scores.flatten(0, 1), bboxes=pixels)
+            given = found, sample.gt_instances, {"img_shape": sample.img_shape}
+            cost = torch.stack([term(*given) for term in self.assigner.match_costs]).sum(0)
+            costs.append(cost.unflatten(0, scores.shape[:2]))  # (L, Q, the image's boxes)
+        matches, offset, counts = [], 0, [cost.shape[2] for cost in costs]
+        for image, cost in enumerate(torch.cat(costs, 2).cpu().split(counts, 2)):
+            query, box = np.stack([linear_sum_assignment(one) for one in cost.numpy()], axis=1)
+            matches.append([np.full_like(query, image), query, box + offset])
+            offset += cost.shape[2]
+        return torch.from_numpy(np.concatenate(matches, axis=2)).to(logits.device)
 
     def _class_loss(self, logits: Tensor, matched: tuple[Tensor, ...], labels: Tensor) -> Tensor:
-        targets = labels.new_full(logits.shape[:2], self.num_classes).index_put(matched, labels)
-        weights = torch.where(targets == self.num_classes, self.no_object_weight, 1.0).flatten()
-        return self.loss_cls(logits.flatten(0, 1), targets.flatten(), weights, weights.sum())
+        targets = labels.new_full(logits.shape[:3], self.num_classes).index_put(matched, labels)
+        weights = torch.where(targets == self.num_classes, self.no_object_weight, 1.0).flatten(1)
+        losses = self.loss_cls(logits.flatten(0, 2), targets.flatten(), reduction_override="none")
+        return (losses.view_as(weights) * weights).sum(1) / weights.sum(1)
 
     def _box_losses(self, boxes: Tensor, corners: Tensor, count: Tensor) -> dict[str, Tensor]:
-        # GIoU does not change with scale, but its guard against zero areas is sized for pixels.
-        overlap = self.loss_iou(1000 * bbox_cxcywh_to_xyxy(boxes), 1000 * corners, avg_factor=count)
-        distance = self.loss_bbox(boxes, bbox_xyxy_to_cxcywh(corners), avg_factor=count)
-        return {"loss_bbox": distance, "loss_iou": overlap}
+        """Each layer's terms, (L,), from (L, M, 4)."""
+        layers, boxes, corners = len(boxes), boxes.flatten(0, 1), corners.flatten(0, 1)
+        each = {"reduction_override": "none"}
+        terms = {
+            "loss_bbox": self.loss_bbox(boxes, bbox_xyxy_to_cxcywh(corners), **each),
+            # GIoU does not change with scale, but its guard against zero areas is sized for pixels.
+            "loss_iou": self.loss_iou(1000 * bbox_cxcywh_to_xyxy(boxes), 1000 * corners, **each),
+        }
+        if not len(boxes):  # mmdet's losses may then give a lone 0.
+            return {name: term.sum().expand(layers) for name, term in terms.items()}
+        return {name: term.view(layers, -1).sum(1) / count for name, term in terms.items()}
 
     def decode(self, states: Tensor, cells: Cells | None = None) -> dict[str, Tensor]:
         """The best queries of (N, Q, D), best first. ``bboxes`` are corners from 0 to 1."""
@@ -147,7 +172,7 @@ class UniTDetectionHead(DETRHead):
 
 def _frame(shape: tuple[int, int], like: Tensor) -> Tensor:
     height, width = shape[:2]
-    return torch.tensor([width, height, width, height], dtype=torch.float32, device=like.device)
+    return torch.tensor([width, height] * 2, dtype=torch.float32).to(like.device, non_blocking=True)
 
 
 def _picked(values: Tensor, order: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from mmunified.data.images import read_image
 from mmunified.data.synthetic import generated_picture, random_boxes
 from mmunified.deploy.export.formats import format_of
 from mmunified.deploy.predictor import DEFAULT_SCORE, load
+from mmunified.ops.cuda_graphs import Replayed
 from mmunified.workflows.drawing import write_image
 
 PROPOSALS = 400  # for timing a model that makes none
@@ -61,6 +62,10 @@ def bench(
         for module in _outermost_layers(predictor.model, predict):
             stage = "preparing" if isinstance(module, BaseDataPreprocessor) else "network"
             module.forward = clock.timing(stage, module.forward)  # type: ignore[method-assign]
+        for module in predictor.model.modules():
+            for name, method in list(vars(module).items()):
+                if isinstance(method, Replayed):  # A graph does not call its layers.
+                    setattr(module, name, clock.timing("network", method))
         for _ in range(_WARM_UPS):
             predict()
         passes = list(clock.passes(predict, seconds))

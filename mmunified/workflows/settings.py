@@ -119,6 +119,8 @@ def limit_workers(cfg: Config) -> None:
     for loader in filter(None, map(cfg.get, LOADERS)):
         workers = min(most, loader.get("num_workers", most))
         loader.update(num_workers=workers, persistent_workers=workers > 0)
+        if "pin_memory" in loader:  # PyTorch warns of it without a GPU.
+            loader["pin_memory"] &= torch.cuda.is_available()
 
 
 def drop_pretrained(cfg: Config) -> None:

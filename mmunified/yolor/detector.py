@@ -123,9 +123,21 @@ class YOLOR(SingleStageDetector, MixedPrecisionModel):
     def _losses(self, features: Sequence[Tensor], samples: SampleList) -> dict[str, Tensor]:
         return self.bbox_head.loss(features, samples)
 
-    def _candidates(self, features: Sequence[Tensor], maps: list[Tensor]) -> tuple[Tensor, Tensor]:
+    def steady_part(self) -> tuple[str, list[nn.Module]]:
+        """For ``ReplayedStepsHook``."""
+        return "extract_feat", [self.backbone, self.neck]
+
+    def dense_outputs(self, images: Tensor) -> tuple:
+        """The features, the head's maps, and its candidates' boxes and scores."""
+        features = self.extract_feat(images)
+        (maps,) = self.bbox_head(features)
+        return features, maps, *self.bbox_head.candidates(maps)
+
+    def _refined(
+        self, features: Sequence[Tensor], boxes: Tensor, scores: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Boxes and scores before NMS. A second stage overrides this and ``_losses``."""
-        return self.bbox_head.candidates(maps)
+        return boxes, scores
 
     def predict(
         self, batch_inputs: Tensor, batch_data_samples: SampleList, rescale: bool = True
@@ -178,11 +190,10 @@ class YOLOR(SingleStageDetector, MixedPrecisionModel):
         if flip:
             images = images.flip(-1)
         padded, left, top = self.padded(images)
-        features = self.extract_feat(padded)
-        (maps,) = self.bbox_head(features)
-        boxes, scores = self._candidates(features, maps)
-        origin = boxes.new_tensor([left, top] * 2)
-        zoom = boxes.new_tensor([images.shape[-1] / width, images.shape[-2] / height] * 2)
+        origin = padded.new_tensor([left, top] * 2)
+        zoom = padded.new_tensor([images.shape[-1] / width, images.shape[-2] / height] * 2)
+        features, maps, *candidates = self.dense_outputs(padded)
+        boxes, scores = self._refined(features, *candidates)
         boxes = (boxes - origin) / zoom
         if flip:
             boxes[..., [0, 2]] = width - boxes[..., [2, 0]]

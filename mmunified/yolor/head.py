@@ -18,7 +18,7 @@ from mmunified.implicit import ImplicitPointwise
 from mmunified.implicit.knowledge import checked_settings
 from mmunified.ops.boxes import best_after_nms
 from mmunified.yolor.assigners import Targets, YOLORAssigner
-from mmunified.yolor.priors import FIRST_CLASS, OBJECTNESS, Priors, decode, flatten
+from mmunified.yolor.priors import FIRST_CLASS, OBJECTNESS, Priors, decode, flatten, prior_table
 from mmunified.yolor.variants import ANCHORS, Anchors
 
 _TEST_CFG = {"score_thr": 0.001, "nms": {"type": "nms", "iou_threshold": 0.65}, "max_per_img": 300}
@@ -138,7 +138,7 @@ class YOLORHead(BaseDenseHead):
     def candidates(self, maps: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Every prior's box, (N, P, 4) as corners in input pixels, and scores, (N, P, K)."""
         predictions = flatten(maps, self.num_anchors)
-        boxes = decode(predictions, Priors.of(maps, self.anchors, self.strides).table)
+        boxes = decode(predictions, prior_table(maps, self.anchors, self.strides))
         scores = predictions[..., OBJECTNESS:].sigmoid()
         return bbox_cxcywh_to_xyxy(boxes), scores[..., :1] * scores[..., 1:]
 

@@ -20,6 +20,18 @@ def flatten(maps: Sequence[Tensor], num_anchors: int) -> Tensor:
     return torch.cat([m.permute(0, 2, 3, 1).reshape(shape) for m in maps], dim=1)
 
 
+def prior_table(maps: Sequence[Tensor], anchors: Tensor, strides: Sequence[int]) -> Tensor:
+    """(P, 5): each prior's column, row, stride, anchor width and anchor height."""
+    tables = []
+    for level, (raw, stride) in enumerate(zip(maps, strides, strict=True)):
+        row, column = (torch.arange(n, device=raw.device).to(anchors) for n in raw.shape[-2:])
+        sizes = anchors[level].unbind(1)
+        parts = column[:, None], row[:, None, None], torch.full_like(sizes[0], stride), *sizes
+        shape = *raw.shape[-2:], anchors.shape[1]
+        tables.append(torch.stack([x.expand(shape) for x in parts], dim=-1).view(-1, 5))
+    return torch.cat(tables)
+
+
 @dataclass(frozen=True)
 class Priors:
     """Where each of the P predictions sits.
@@ -28,7 +40,7 @@ class Priors:
         anchors: (L, A, 2) width and height in pixels.
         strides: (L,).
         grids: (L, 2) columns and rows of each level.
-        table: (P, 5) column, row, stride, anchor width and anchor height.
+        table: ``prior_table``.
         levels: (P,) the level of each prior.
     """
 
@@ -40,18 +52,13 @@ class Priors:
 
     @classmethod
     def of(cls, maps: Sequence[Tensor], anchors: Tensor, strides: Sequence[int]) -> "Priors":
-        tables, levels = [], []
-        for level, (raw, stride) in enumerate(zip(maps, strides, strict=True)):
-            row, column = (torch.arange(n, device=raw.device).to(anchors) for n in raw.shape[-2:])
-            sizes = anchors[level].unbind(1)
-            parts = column[:, None], row[:, None, None], torch.full_like(sizes[0], stride), *sizes
-            shape = *raw.shape[-2:], anchors.shape[1]
-            tables.append(torch.stack([x.expand(shape) for x in parts], dim=-1).view(-1, 5))
-            levels.append(torch.full_like(tables[-1][:, 0], level, dtype=torch.long))
-        grids = torch.tensor([raw.shape[:1:-1] for raw in maps], device=anchors.device)
-        return cls(
-            anchors, anchors.new_tensor(strides), grids, torch.cat(tables), torch.cat(levels)
+        table, sizes = prior_table(maps, anchors, strides), [raw.shape[:1:-1] for raw in maps]
+        # new_tensor would wait for the network.
+        steps, grids = (
+            torch.tensor(x).to(table.device, non_blocking=True) for x in (strides, sizes)
         )
+        levels = (table[:, 2:3] > steps).sum(1)
+        return cls(anchors, steps.to(anchors), grids, table, levels)
 
     @property
     def counts(self) -> Tensor:

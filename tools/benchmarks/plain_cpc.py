@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import torchvision.transforms.v2 as T
 import torchvision.transforms.v2.functional as TF
-from mmdet.registry import DATASETS
+from mmdet.registry import DATA_SAMPLERS, DATASETS
 from mmengine.config import Config
 from PIL import Image
 from torch import Tensor
@@ -93,4 +93,5 @@ def loader(cfg: Config, model: CPC) -> torch.utils.data.DataLoader:
     paths = DATASETS.build(ours.dataset).images.paths.tolist()
     settings = {key: ours[key] for key in ("batch_size", "num_workers", "persistent_workers")}
     patches = _Patches(paths, image_size(cfg), model)
-    return torch.utils.data.DataLoader(patches, shuffle=True, drop_last=True, **settings)
+    order = DATA_SAMPLERS.build(ours.sampler, default_args=dict(dataset=patches, seed=0))
+    return torch.utils.data.DataLoader(patches, sampler=order, drop_last=True, **settings)

@@ -1,6 +1,5 @@
 """YOLOR, MultiPath and UniT from files to boxes, one image at a time."""
 
-import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from PIL import Image
 
 from mmunified import load
 from mmunified.deploy import Predictor
-from mmunified.deploy.fast import GRAPHS_VARIABLE
 from mmunified.deploy.stored import StoredModel
 from mmunified.host.precision import autocast
 from mmunified.workflows.settings import set_size
@@ -38,8 +36,7 @@ def _stored(checkpoint: Path, size: int) -> StoredModel:
     return stored
 
 
-def _ours(checkpoint: Path, size: int, paths: list[str], timed: int, graphs: bool) -> Job:
-    os.environ[GRAPHS_VARIABLE] = str(int(graphs))
+def _ours(checkpoint: Path, size: int, paths: list[str], timed: int) -> Job:
     return _job(partial(Predictor(_stored(checkpoint, size)), score=_LOWEST), paths, timed)
 
 
@@ -85,9 +82,7 @@ def _through_transformers(
 
 
 def _our_sides(arguments: tuple, dtype: torch.dtype, cpu_target: float) -> list[Ours]:
-    default = Ours(partial(_ours, *arguments, False), dtype, 3 if ON_GPU else cpu_target)
-    graphs = Ours(partial(_ours, *arguments, True), dtype, 3, "CUDA graphs")
-    return [default, graphs] if ON_GPU else [default]
+    return [Ours(partial(_ours, *arguments), dtype, 3 if ON_GPU else cpu_target)]
 
 
 def _files(count: int) -> str:

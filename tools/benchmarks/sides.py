@@ -20,12 +20,14 @@ from torch.utils.flop_counter import FlopCounterMode
 class Job(NamedTuple):
     """``work`` is timed. ``result`` is called afterwards, for the accuracy.
 
-    ``child`` is the id of another process that does the work, if one does.
+    ``child`` is the id of another process that does the work, if one does. ``lead_in`` is called
+    before each round, and is not timed.
     """
 
     work: Callable[[], object]
     result: Callable[[], Any] = lambda: None
     child: int | None = None
+    lead_in: Callable[[], object] = lambda: None
 
 
 class Measured(NamedTuple):
@@ -41,10 +43,10 @@ _job: Job  # this process's
 
 
 def own_process() -> ProcessPoolExecutor:
-    """A copy of a process that has only imported the package. CUDA survives no copying."""
+    """A copy of a process that has only imported the package."""
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check leaves copies without CUDA.
     multiprocessing.set_forkserver_preload(["mmunified"])
-    context = multiprocessing.get_context("spawn" if torch.cuda.is_available() else "forkserver")
-    return ProcessPoolExecutor(1, context, _fork_workers)
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"), _fork_workers)
 
 
 def _fork_workers() -> None:
@@ -56,9 +58,13 @@ def measure(sides: Sequence[Side], rounds: int, warm_ups: int, count: bool) -> l
     """With ``count``, the first side's first warm-up counts its floating-point operations."""
     with ExitStack() as stack:
         pools = [stack.enter_context(own_process()) for _ in sides]
-        operations = [
-            pool.submit(_prepare, side, warm_ups, count and pool is pools[0]).result()
+        started = (
+            pool.submit(_prepare, side, warm_ups, count and pool is pools[0])
             for pool, side in zip(pools, sides, strict=True)
+        )
+        # On a CPU, each side needs all the cores.
+        operations = [
+            one.result() for one in (list if torch.cuda.is_available() else iter)(started)
         ]
         times = [[pool.submit(_time).result() for pool in pools] for _ in range(rounds)]
         return [
@@ -91,6 +97,7 @@ def _process() -> Path:
 
 def _time() -> float:
     time.sleep(0.02)  # The other side's idle threads spin for a while.
+    _job.lead_in()
     start = time.perf_counter()
     with redirect_stdout(None):
         _job.work()

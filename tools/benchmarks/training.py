@@ -21,6 +21,7 @@ from mmengine.hub import get_config
 from mmengine.optim import build_optim_wrapper
 from mmengine.runner import Runner
 
+from mmunified.engine.replayed_steps import replay_training
 from mmunified.host import precision
 from mmunified.host.checkpoints import read_checkpoint
 from mmunified.workflows.jobs import job_for
@@ -53,6 +54,8 @@ class Run(NamedTuple):
         if self.name == "unit-detr":  # AdamW, as in its peer
             cfg.optim_wrapper = load_config("unit").optim_wrapper
         cfg.optim_wrapper.optimizer.lr = 0.0
+        if ON_GPU:  # An epoch of a small set would be over before the workers had got ahead.
+            cfg.train_dataloader.sampler = dict(type="InfiniteSampler")
         return cfg
 
     def model(self, cfg: Config) -> Any:
@@ -69,9 +72,13 @@ class Run(NamedTuple):
         torch.manual_seed(0)
         batches, losses = itertools.chain.from_iterable(itertools.repeat(loader)), []
         batches = batches if self.loading else itertools.repeat(next(batches))
+        # Workers fill their queue while other sides are timed, which a real run has no time for.
+        queued = 1 + loader.prefetch_factor * loader.num_workers if loader.num_workers else 0
         return Job(
-            lambda: losses.extend(step(next(batches))["loss"].detach() for _ in range(self.steps)),
-            lambda: losses[0].item(),
+            # A run reads each loss, and so waits for a GPU at each step.
+            lambda: losses.extend(step(next(batches))["loss"].item() for _ in range(self.steps)),
+            lambda: losses[0],
+            lead_in=lambda: all(True for _ in itertools.islice(batches, queued)),
         )
 
 
@@ -83,14 +90,15 @@ def _peer_wrapper(model: Any, cfg: Config, dtype: torch.dtype) -> Any:
         return build_optim_wrapper(model, settings)
 
 
-def _stepping(run: Run, model: Any, wrapper: Any, cfg: Config) -> Job:
-    loader = Runner.build_dataloader(cfg.train_dataloader, seed=0)
+def _stepping(run: Run, model: Any, wrapper: Any, cfg: Config, stock: bool = True) -> Job:
+    collating = {"collate_fn": {"type": "pseudo_collate"}} if stock else {}
+    loader = Runner.build_dataloader({**cfg.train_dataloader, **collating}, seed=0)
     return run.job(partial(model.train_step, optim_wrapper=wrapper), loader)
 
 
 def _ours(run: Run) -> Job:
-    model = run.model(cfg := run.config())
-    return _stepping(run, model, build_optim_wrapper(model, cfg.optim_wrapper), cfg)
+    replay_training(model := run.model(cfg := run.config()))
+    return _stepping(run, model, build_optim_wrapper(model, cfg.optim_wrapper), cfg, stock=False)
 
 
 def _plain(run: Run, dtype: torch.dtype) -> Job:
