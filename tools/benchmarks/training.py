@@ -142,9 +142,13 @@ def _comparison(run: Run, beside: str, peer: Callable, target: float | None, **m
 
 def yolor(given: Materials) -> Iterator[Comparison]:
     if ON_GPU:
-        for name, size, batch in (("yolor-csp", 320, 32), ("yolor-csp", 640, 16)):
+        for name, size, batch in (
+            ("yolor-tiny", 320, 8),
+            ("yolor-csp", 320, 32),
+            ("yolor-csp", 640, 16),
+        ):
             run = Run(name, given.data, given.weights(name), size, batch, 20)
-            yield _comparison(run, "Plain, with mmdet's mosaics", _plain, None)
+            yield _comparison(run, "Plain, with mmdet's mosaics", _plain, None, rounds=3)
         return
     for name, batch in (("yolor-tiny", 8), ("yolor-csp", 2)):
         for size in (320, 640):
@@ -156,14 +160,16 @@ def yolor(given: Materials) -> Iterator[Comparison]:
 
 
 def multipath(given: Materials) -> Iterator[Comparison]:
-    batch, steps = (16, 20) if ON_GPU else (2, 2)
-    for size in (320, 640):
-        run = Run("multipath-lite", given.data, given.weights("multipath-lite"), size, batch, steps)
+    lite = partial(Run, "multipath-lite", given.data, given.weights("multipath-lite"))
+    runs = [lite(320, 2, 2), lite(640, 2, 2)]
+    if ON_GPU:
+        runs = [lite(320, 2, 20), Run("multipath-vgg16", given.coco, None, 1000, 4, 20)]
+    for run in runs:
         yield _comparison(run, "Plain, from stock operations", _plain, None, same_arithmetic=False)
 
 
 def detr(given: Materials) -> Iterator[Comparison]:
-    batch, steps = (8, 20) if ON_GPU else (2, 1)
+    batch, steps = (8, 10) if ON_GPU else (2, 1)
     for size in (800, 1333) if ON_GPU else (533, 800):
         run = Run("unit-detr", given.coco, None, size, batch, steps)
         yield _comparison(run, "mmdet's DETR", _stock_detr, None, same_arithmetic=False, rounds=3)
