@@ -127,7 +127,7 @@ def _plain_cpc(run: Run, dtype: torch.dtype) -> Job:
         return {"loss": loss}
 
     def losses() -> tuple[float, float]:
-        patches = next(iter(loader)).flatten(0, 1).to(DEVICE)
+        patches = next(iter(plain_cpc.loader(cfg, model))).flatten(0, 1).to(DEVICE)
         theirs = plain_cpc.loss(model, patches).item()
         with precision.autocast(DEVICE, OUR_DTYPE):
             return theirs, model.head.loss(model.encode(patches))["loss_infonce"].item()
