@@ -36,6 +36,11 @@ def without_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+@pytest.fixture
+def graphs(monkeypatch):
+    monkeypatch.setenv(GRAPHS_VARIABLE, "1")
+
+
 def batch(seed=0, side=128):
     generator = torch.Generator().manual_seed(seed)
     boxes = [random_boxes(generator, n, side, side) for n in (0, 3, 9)]
@@ -105,7 +110,7 @@ def replayed_methods(model):
 
 @pytest.mark.parametrize("name", [CONFIGS[0], LITE, UNIT, "unified/yolor-multipath-tiny_coco"])
 @torch.no_grad()
-def test_replayed_graphs_follow_their_inputs(name, monkeypatch):
+def test_replayed_graphs_follow_their_inputs(name, graphs, monkeypatch):
     model = as_if_trained(build(name)).cuda().eval()
     replayed = fastest(copy.deepcopy(model))
     monkeypatch.setenv(GRAPHS_VARIABLE, "0")
@@ -141,7 +146,7 @@ def test_what_uses_the_cpu_is_not_recorded(function):
     assert not replayed.recordings
 
 
-def test_threads_and_copies_share_a_predictor(trained, shapes):
+def test_threads_and_copies_share_a_predictor(trained, shapes, graphs):
     predictor, images = mmunified.load(trained["checkpoint"]), sorted(shapes.glob("test/*.jpg"))
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(predictor, images * 4))
@@ -150,7 +155,7 @@ def test_threads_and_copies_share_a_predictor(trained, shapes):
 
 
 @pytest.mark.parametrize("name", [CONFIGS[1], "cpc/cpc-lite_cifar10"])
-def test_replayed_training_accumulates_the_same_gradients(name):
+def test_replayed_training_accumulates_the_same_gradients(name, graphs):
     eager = build(name).cuda().train()
     replayed = copy.deepcopy(eager)
     method = replay_training(replayed)

@@ -33,6 +33,8 @@ from benchmarks import (
 from benchmarks.materials import Materials
 from mmengine.logging import MMLogger
 
+from mmunified.ops.cuda_graphs import GRAPHS_VARIABLE
+
 DOCS = Path(__file__).resolve().parents[1] / "docs" / "benchmarks.md"
 CPU_KIND = " without BF16" if torch.float32 == comparing.OUR_DTYPE else ""
 MACHINE_KIND = " on a GPU" if comparing.ON_GPU else CPU_KIND
@@ -154,6 +156,7 @@ def main() -> None:
 
     MMLogger.get_instance("benchmark", log_level="ERROR")
     os.environ["PYTHONWARNINGS"] = "ignore"
+    os.environ.setdefault(GRAPHS_VARIABLE, "1")
     given.out.mkdir(parents=True, exist_ok=True)
     store = given.out / "rows.json"
     results = json.loads(store.read_text()) if store.exists() else {}

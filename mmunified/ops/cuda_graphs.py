@@ -8,7 +8,6 @@ from threading import RLock
 from typing import Any
 
 import torch
-from mmengine.utils import digit_version
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_map_only
@@ -19,9 +18,8 @@ _ONE_AT_A_TIME = RLock()  # Threads may share a model, and a graph has one place
 
 
 def wants_graphs(device: torch.device) -> bool:
-    """By default, only with a PyTorch as recent as the one that they have run with."""
-    is_tried = torch.version.cuda and digit_version(torch.__version__) >= digit_version("2.11")
-    return device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE, "1" if is_tried else "") == "1"
+    """Only on request, as neither graphs nor our Triton kernels have been run on a GPU."""
+    return device.type == "cuda" and os.environ.get(GRAPHS_VARIABLE) == "1"
 
 
 def tensors_in(values: Any) -> list[Tensor]:

@@ -15,6 +15,7 @@ import torchvision
 from torch import Tensor, nn
 
 from mmunified.errors import UserError, check_choice
+from mmunified.ops.cuda_graphs import wants_graphs
 from mmunified.ops.triton_support import has_triton
 
 ROUNDINGS = ("fast_rcnn", "multipath")
@@ -54,8 +55,8 @@ def roi_max_pool(
         bins = bin_edges(rois, size, scale, rounding, features.shape[2:])
         return _PoolOnCpu.apply(features, rois[:, 0].long(), bins, torch.is_grad_enabled())
     learns = features.requires_grad and torch.is_grad_enabled()
-    is_plain = rounding == "fast_rcnn" and not learns
-    if is_plain and not torch.jit.is_tracing() and has_triton(features.device):
+    is_plain = rounding == "fast_rcnn" and not learns and not torch.jit.is_tracing()
+    if is_plain and wants_graphs(features.device) and has_triton(features.device):
         from mmunified.ops import roi_pool_triton
 
         return roi_pool_triton.pool(features, rois, size, scale)

@@ -9,7 +9,7 @@ from mmengine.utils import digit_version
 
 @cache
 def has_triton(device: torch.device) -> bool:
-    """They have run with the Triton of PyTorch 2.11, which supports GPUs from Ampere on."""
+    """They are written for the Triton of PyTorch 2.11, which supports GPUs from Ampere on."""
     if device.type != "cuda" or not torch.version.cuda:
         return False
     is_recent = digit_version(torch.__version__) >= digit_version("2.11")
