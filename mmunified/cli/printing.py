@@ -42,9 +42,11 @@ def test(result: dict) -> str:
 
 
 def train(result: dict) -> str:
+    unit = "epoch" if "epochs" in result else "step"
+    best, planned = result[f"best_{unit}"], result[f"{unit}s"]
     return (
         f"{test(result['validation'])}\n"
-        f"Best at epoch {result['best_epoch']} of {result['epochs']}; {result['seconds']:.0f} s\n"
+        f"Best at {unit} {best} of {planned}; {result['seconds']:.0f} s\n"
         + _paths(result, "checkpoint", "config", "curves", "samples")
     )
 

@@ -10,7 +10,7 @@ from mmdet.registry import HOOKS
 from mmengine.config import Config
 from mmengine.dist import broadcast, broadcast_object_list, is_main_process, master_only
 from mmengine.hooks import Hook
-from mmengine.runner import EpochBasedTrainLoop, Runner
+from mmengine.runner import Runner
 
 from mmunified.engine.run_folder import BEST, LAST, RUN_FILES, claim, set_aside
 from mmunified.engine.saving import replacing
@@ -98,7 +98,7 @@ class BestAndLastCheckpointHook(Hook):
         runner.message_hub.update_info_dict(best[0])
 
     def before_train_iter(self, runner: Runner, batch_idx: int, data_batch: Any = None) -> None:
-        counts_steps = not isinstance(runner.train_loop, EpochBasedTrainLoop)
+        counts_steps = host.counted_unit(runner) == "step"
         within_epochs = runner.message_hub.get_info(DONE_IN_EPOCH_KEY) is not None
         if counts_steps or within_epochs or batch_idx == 0:
             self._save_last_if_due(runner)
@@ -126,7 +126,10 @@ class BestAndLastCheckpointHook(Hook):
         is_best = host.is_training(runner) and score >= hub.get_info("best_score", -math.inf)
         hub.update_info("is_best", bool(is_best))
         if is_best:
-            best = {"best_score": score, "best_epoch": runner.epoch}
+            best = {
+                "best_score": score,
+                f"best_{host.counted_unit(runner)}": host.units_done(runner),
+            }
             hub.update_info_dict(best)
             self._save(runner, BEST, {_BEST_KEY: best})
             self._due_at = -math.inf

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from mmdet.registry import HOOKS
 from mmengine.dist import master_only
 from mmengine.hooks import Hook
-from mmengine.runner import EpochBasedTrainLoop, Runner
+from mmengine.runner import Runner
 
 from mmunified.engine.coco_metric import headline_name
 from mmunified.engine.saving import replacing
-from mmunified.host.runner import is_training, limit_history
+from mmunified.host.runner import counted_unit, limit_history, units_done
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -95,15 +95,15 @@ class CurvesHook(Hook):
             total, steps = sums.get(name, (0, 0))
             sums[name] = total + value.detach().float(), steps + 1
         runner.message_hub.update_info(_SUMS_KEY, sums)
-        if _unit(runner) == "step" and (runner.iter + 1) % -(-runner.max_iters // _POINTS) == 0:
+        is_point = (runner.iter + 1) % -(-runner.max_iters // _POINTS) == 0
+        if is_point and counted_unit(runner) == "step":
             self._record_means(runner, runner.iter + 1)
 
     def after_train_epoch(self, runner: Runner) -> None:
-        self._record_means(runner, runner.iter if _unit(runner) == "step" else runner.epoch + 1)
+        self._record_means(runner, units_done(runner) + (counted_unit(runner) == "epoch"))
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        now = runner.iter if _unit(runner) == "step" else runner.epoch
-        _record(runner, "val", now, metrics or {})
+        _record(runner, "val", units_done(runner), metrics or {})
 
     def before_save_checkpoint(self, runner: Runner, checkpoint: dict) -> None:
         checkpoint["meta"][CURVES_KEY] = asdict(_curves(runner))
@@ -119,13 +119,8 @@ class CurvesHook(Hook):
         limit_history(runner)
 
 
-def _unit(runner: Runner) -> str:
-    by_epoch = not is_training(runner) or isinstance(runner.train_loop, EpochBasedTrainLoop)
-    return "epoch" if by_epoch else "step"
-
-
 def _curves(runner: Runner) -> Curves:
-    return Curves(runner.message_hub.get_info("history", {}), _unit(runner))
+    return Curves(runner.message_hub.get_info("history", {}), counted_unit(runner))
 
 
 def _record(runner: Runner, split: str, now: int, values: dict) -> None:

@@ -11,6 +11,7 @@ from tqdm import tqdm
 
 from mmunified.engine.coco_metric import headline
 from mmunified.errors import printable
+from mmunified.host.runner import counted_unit, units_done, units_planned
 
 
 @master_only
@@ -28,20 +29,24 @@ class ProgressBarHook(Hook):
         self._bar = tqdm(desc=name, total=total, initial=done, unit="step", disable=hidden)
 
     def before_train(self, runner: Runner) -> None:
-        plan = f"Training for {runner.max_epochs} epochs of {len(runner.train_dataloader)} steps"
-        say(plan)
+        if counted_unit(runner) == "epoch":
+            say(f"Training for {runner.max_epochs} epochs of {len(runner.train_dataloader)} steps")
+        else:
+            say(f"Training for {runner.max_iters} steps")
         self._open("train", runner.max_iters, runner.iter)
 
     def after_train_iter(
         self, runner: Runner, batch_idx: int, data_batch: Any = None, outputs: Any = None
     ) -> None:
-        self._bar.set_description(f"epoch {runner.epoch + 1}/{runner.max_epochs}", refresh=False)
+        if counted_unit(runner) == "epoch":
+            epoch = f"epoch {runner.epoch + 1}/{runner.max_epochs}"
+            self._bar.set_description(epoch, refresh=False)
         self._bar.set_postfix_str(f"loss {outputs['loss'].item():.3f}", refresh=False)
         self._bar.update()
 
     def after_val_epoch(self, runner: Runner, metrics: dict | None = None) -> None:
-        shown = headline(metrics or {})
-        say(f"epoch {runner.epoch}/{runner.max_epochs}  validation {shown}")
+        now = f"{counted_unit(runner)} {units_done(runner)}/{units_planned(runner)}"
+        say(f"{now}  validation {headline(metrics or {})}")
 
     def after_train(self, runner: Runner) -> None:
         self._bar.close()

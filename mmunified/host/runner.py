@@ -16,7 +16,7 @@ from unittest.mock import patch
 from mmengine.config import Config
 from mmengine.dist import is_distributed, is_main_process
 from mmengine.model import is_model_wrapper
-from mmengine.runner import CheckpointLoader, Runner
+from mmengine.runner import CheckpointLoader, EpochBasedTrainLoop, Runner
 
 from mmunified.errors import UserError, naming_failed_download
 from mmunified.host.checkpoints import read_checkpoint
@@ -57,6 +57,20 @@ def has_loaded_weights(runner: Runner) -> bool:
 def is_training(runner: Runner) -> bool:
     """Whether the runner was asked to train. Asking for ``train_loop`` would build one."""
     return not isinstance(runner._train_loop, dict | None)
+
+
+def counted_unit(runner: Runner) -> str:
+    """What the run's length is set in: "epoch" or "step"."""
+    by_epoch = not is_training(runner) or isinstance(runner.train_loop, EpochBasedTrainLoop)
+    return "epoch" if by_epoch else "step"
+
+
+def units_done(runner: Runner) -> int:
+    return runner.epoch if counted_unit(runner) == "epoch" else runner.iter
+
+
+def units_planned(runner: Runner) -> int:
+    return runner.max_epochs if counted_unit(runner) == "epoch" else runner.max_iters
 
 
 def limit_history(runner: Runner) -> None:

@@ -12,7 +12,7 @@ from mmunified.engine.progress import ProgressBarHook, say
 from mmunified.engine.run_folder import BEST, LAST, RUN_FILES, claim, set_aside
 from mmunified.engine.saving import FULL_DISK, write_error
 from mmunified.errors import UserError
-from mmunified.host.runner import quiet_runner
+from mmunified.host.runner import counted_unit, quiet_runner, units_planned
 from mmunified.workflows import run_config, settings
 from mmunified.workflows.evaluate import evaluate
 from mmunified.workflows.jobs import job_for
@@ -70,7 +70,7 @@ def train(
             _spare_earlier_results(out)
             run_config.write_config(cfg, out / "config.py")
         best = BestValidation()
-        planned, best_epoch = _run(cfg, out, resuming, read, best)
+        length = _run(cfg, out, resuming, read, best)
         validation = _report(cfg, out, data, best)
     return {
         "checkpoint": str(out / BEST),
@@ -78,8 +78,7 @@ def train(
         "curves": str(out / "curves.png"),
         "report": str(out / "report.html"),
         "samples": str(out / "samples.jpg"),
-        "epochs": planned,
-        "best_epoch": best_epoch,
+        **length,
         "validation": validation,
         "seconds": time.monotonic() - start,
     }
@@ -115,8 +114,8 @@ def _working_in(out: Path) -> Iterator[None]:
 
 def _run(
     cfg: Config, out: Path, resuming: bool, read: dict[str, dict], best: BestValidation
-) -> tuple[int, int]:
-    """Trains, and returns the number of epochs and the best one."""
+) -> dict[str, int]:
+    """Trains, and returns the number of epochs and the best one, or the same of steps."""
     run = Config({**cfg.to_dict(), "work_dir": str(out)}, format_python_code=False)
     if resuming:
         settings.drop_pretrained(run)
@@ -128,7 +127,8 @@ def _run(
             runner.register_hook(run_config.ConfigUpdate(cfg, out / "config.py"))
         runner.train()
     barrier()
-    return runner.max_epochs, runner.message_hub.get_info("best_epoch")
+    unit, hub = counted_unit(runner), runner.message_hub
+    return {f"{unit}s": units_planned(runner), f"best_{unit}": hub.get_info(f"best_{unit}")}
 
 
 def _report(cfg: Config, out: Path, data: str | Path, best: BestValidation) -> dict:

@@ -260,6 +260,18 @@ def test_a_stock_model_trains_in_our_config(shapes, tmp_path):
     assert second < first
 
 
+def test_a_run_that_counts_steps_reports_steps(shapes, tmp_path):
+    cfg = config("yolor/yolor-tiny_coco")
+    cfg.train_cfg = dict(type="IterBasedTrainLoop", max_iters=3, val_interval=3)
+    cfg.default_length = cfg.default_hooks.schedule = None
+    cfg.dump(tmp_path / "steps.py")
+    run = ["--data", shapes, "--out", tmp_path / "run", "--size", 64]
+    status, out, err = mmunified("train", tmp_path / "steps.py", *run)
+    assert status == 0, err
+    assert "Training for 3 steps" in err and "step 3/3  validation" in err
+    assert "Best at step 3 of 3" in out
+
+
 def test_a_model_whose_checkpoint_would_be_refused_is_not_trained(shapes, tmp_path):
     distilled = Path(mmdet.__file__).with_name(".mim") / "configs/ld"
     config = distilled / "ld_r18-gflv1-r101_fpn_1x_coco.py"
