@@ -117,10 +117,10 @@ def test_replayed_graphs_follow_their_inputs(name, graphs, monkeypatch):
     eager = fastest(model)
     for seed, height in enumerate((96, 96, 96, 160, 96, 160, 160, 96)):
         image = (255 * picture(height, seed=seed)[0]).byte()
-        found = [
-            one.test_step(dict(inputs=[image], data_samples=[sample(height, 128)]))[0]
-            for one in (replayed, eager)
-        ]
+        found = []
+        for one, setting in ((replayed, "1"), (eager, "0")):
+            monkeypatch.setenv(GRAPHS_VARIABLE, setting)  # which also picks the pooling kernel
+            found += one.test_step(dict(inputs=[image], data_samples=[sample(height, 128)]))
         assert len(found[0].pred_instances)
         torch.testing.assert_close(*(one.pred_instances.to_dict() for one in found))
     assert all(method.recordings for method in replayed_methods(replayed))

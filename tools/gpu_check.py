@@ -4,9 +4,10 @@
     python tools/gpu_check.py tests learn --out OUT    # on the GPU machine, from the checkout
 
 That machine needs PyTorch, torchvision, timm, transformers, numba, OpenCV, matplotlib, SciPy,
-psutil, pytest and hypothesis, and nvcc for the "ops" stage. The rest is installed into .venv-gpu,
-on top of its Python. Each stage is stopped after nine minutes; a benchmark's goes on with its
-trained weights if it is run again. Without a GPU the stages run on the CPU, and the table says so.
+psutil, ninja, pytest and hypothesis, and nvcc for the "ops" stage. The rest is installed into
+.venv-gpu, on top of its Python. Each stage is stopped after nine minutes; a benchmark's goes on
+with its trained weights if it is run again. Without a GPU the stages run on the CPU, and the table
+says so.
 """
 
 import argparse

@@ -46,7 +46,7 @@ def quick_collate(samples: Sequence[dict]) -> dict:
 def stacking_collate(samples: Sequence[dict]) -> dict:
     """The same, and images of one size are stacked, and so are also normalised together.
 
-    It is not for stock heads that read ``pad_shape``, which mmdet gets wrong for a stack.
+    It is not for UniT, whose samples may share an image or have none.
     """
     batch = quick_collate(samples)
     if len({image.shape for image in batch["inputs"]}) == 1:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from mmunified.ops.triton_support import has_triton
 
@@ -44,7 +45,8 @@ def _like(rows: Tensor, x: Tensor) -> Tensor:
 
 def norm_silu(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
     """``F.silu(norm(x))`` in training, channels last."""
-    if x[:, 0].numel() < 2:  # PyTorch refuses a lone value, and says why.
+    is_lone = x[:, 0].numel() < 2  # PyTorch refuses that, and says why.
+    if is_lone or has_torch_function((x,)):  # CPC replaces F.batch_norm, so that it does not leak.
         return F.silu(nn.BatchNorm2d.forward(norm, x))
     return _NormSilu.apply(x, norm.weight, norm.bias, norm)
 

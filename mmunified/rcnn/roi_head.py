@@ -12,6 +12,8 @@ from mmdet.utils import ConfigType, InstanceList
 from mmengine.structures import InstanceData
 from torch import Tensor
 
+from mmunified.ops.cuda_graphs import wants_graphs
+
 _CHUNK = 512  # RoIs in one pass at test time, which bounds the memory
 _GPU_MULTIPLE = 32
 
@@ -60,7 +62,7 @@ class RegionRoIHead(StandardRoIHead):
     def score(self, x: Sequence[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
         """For R boxes in one image: probabilities, (R, K+1), and moved boxes, (R, K or 1, 4)."""
         rois = torch.cat([torch.zeros_like(boxes[:, :1]), boxes], dim=1)
-        if rois.is_cuda:  # Fewer shapes need fewer graphs.
+        if wants_graphs(rois.device):  # Fewer shapes need fewer graphs.
             rois = F.pad(rois, (0, 0, 0, -len(rois) % _GPU_MULTIPLE))
         chunks = [self.region_outputs(x, chunk) for chunk in rois.split(_CHUNK)]
         logits, offsets = (

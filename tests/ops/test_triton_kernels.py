@@ -11,6 +11,7 @@ import torch.nn.functional as F
 import torchvision
 from torch import nn
 
+from mmunified.cpc.batch_norm import ReferenceStatistics
 from mmunified.ops.norm_silu import norm_silu
 
 
@@ -44,6 +45,15 @@ def check_norm_silu(device, dtype, shape, tolerance, mean=0.0):
 )
 def test_norm_silu(shape, dtype, tolerance):
     check_norm_silu("cuda", dtype, shape, tolerance)
+
+
+def test_norm_silu_keeps_cpcs_reference_statistics():
+    torch.manual_seed(0)
+    x = torch.randn(6, 4, 3, 3)
+    with ReferenceStatistics(2):
+        found = norm_silu(nn.BatchNorm2d(4), x)
+    variance, mean = torch.var_mean(x[-2:], (0, 2, 3), correction=0, keepdim=True)
+    torch.testing.assert_close(found, F.silu((x - mean) / (variance + 1e-5).sqrt()))
 
 
 def check_pooling(device, dtype, count, channels):
