@@ -1,5 +1,6 @@
 """The `mmunified` command. Importing the package takes seconds, so arguments are parsed first."""
 
+import atexit
 import gc
 import os
 import runpy
@@ -7,8 +8,15 @@ import sys
 from importlib.util import find_spec
 
 
+def _end_standard_error() -> None:
+    """Once Python has ended, Triton's bindings would list the frozen objects as leaks."""
+    sys.stderr.flush()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
 def _import_package() -> None:
     """Its million objects stay to the end, so the garbage collector need never visit them."""
+    atexit.register(_end_standard_error)  # first, so that it runs last
     gc.disable()
     # If it is installed, mmdet imports it, and with it pandas, only to colour tracks.
     sys.modules["seaborn"] = None  # type: ignore[assignment]

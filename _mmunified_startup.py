@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 # A module of the host, and the module of mmunified.host that is imported right after it.
 ADAPTATIONS = {
     "mmengine": "configs",
+    "mmengine.utils": "new_python",
     "mmengine.model": "distributed",
     "mmengine.runner": "safe_globals",
 }

@@ -1,5 +1,6 @@
 """The parts of CPC's own short training loops."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,11 @@ class _Batches(Dataset):
 
 def load_batches(make: Callable[[int], Any], steps: range, workers: int = 0) -> DataLoader:
     """``make(step)`` for each step, computed ahead if there are workers."""
-    return DataLoader(_Batches(make), batch_size=None, sampler=steps, num_workers=workers)
+    # As in MMEngine's runs. Python 3.14's default copies the data, and runs the main script again.
+    start = "fork" if workers and sys.platform == "linux" else None
+    return DataLoader(
+        _Batches(make), None, sampler=steps, num_workers=workers, multiprocessing_context=start
+    )
 
 
 def set_rate(wrapper: OptimWrapper, step: int, steps: int) -> None:

@@ -21,7 +21,9 @@ def test_help_imports_nothing_heavy():
 
 
 def test_json_is_all_of_standard_output():
-    assert "torch" in json.loads(launch("info", "--json").stdout)["versions"]
+    done = launch("info", "--json")
+    assert "torch" in json.loads(done.stdout)["versions"]
+    assert all(line.startswith("import time:") for line in done.stderr.splitlines())
 
 
 def test_list_names_configs_that_exist():

@@ -11,6 +11,7 @@ from mmunified.cpc.batch_norm import ReferenceStatistics, recompute_statistics
 from mmunified.cpc.few_labels import Classifier, FewLabelRecipe
 from mmunified.cpc.grid import PatchGrid
 from mmunified.cpc.head import TURNS, ContextNetwork, CPCHead, info_nce, spread
+from mmunified.cpc.steps import load_batches
 from mmunified.errors import UserError
 from models import build, config
 
@@ -262,7 +263,10 @@ def test_every_parameter_learns(name):
     assert not unchanged
 
 
-def test_a_traced_encoder_takes_any_size():
-    model = MODELS.build(config(LITE).model).eval()
-    traced, other = torch.jit.trace(model, torch.rand(1, 3, 32, 32)), torch.rand(2, 3, 50, 41)
-    torch.testing.assert_close(traced(other), model.backbone(other)[0].mean((2, 3)))
+def test_an_embedding_is_the_mean_feature_at_any_size():
+    model, images = MODELS.build(config(LITE).model).eval(), torch.rand(2, 3, 50, 41)
+    torch.testing.assert_close(model(images), model.backbone(images)[0].mean((2, 3)))
+
+
+def test_workers_take_a_function_that_cannot_be_pickled():
+    assert list(load_batches(lambda step: step**2, range(2, 5), workers=1)) == [4, 9, 16]

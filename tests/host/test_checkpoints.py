@@ -1,5 +1,6 @@
 import os
 import pickle
+import zipfile
 from collections import Counter
 
 import numpy as np
@@ -84,7 +85,8 @@ def test_torch_load_gains_no_real_getattr(tmp_path):
 
 
 def test_torchscript_is_refused(tmp_path):
-    torch.jit.trace(torch.nn.ReLU(), torch.zeros(1)).save(str(tmp_path / "model.pth"))
+    with zipfile.ZipFile(saved(tmp_path, {}), "a") as archive:
+        archive.writestr("model/constants.pkl", pickle.dumps(()))  # by which torch.load knows one
     with pytest.raises(UserError, match="TorchScript"):
         read_checkpoint(tmp_path / "model.pth")
 

@@ -72,7 +72,8 @@ def total(_):
 numba.core.caching.CacheImpl._locator_classes = []  # as if no folder could be written
 torch.set_num_threads(3)
 weight = winograd.transformed(torch.ones(1, 1, 3, 3))
-loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=total)
+forking = dict(num_workers=1, multiprocessing_context="fork")
+loader = torch.utils.data.DataLoader([0], collate_fn=total, **forking)
 print(round(float(total(0))), torch.get_num_threads(), *(round(float(one)) for one in loader))
 """
     printed = subprocess.check_output([sys.executable, "-c", program], text=True, timeout=200)

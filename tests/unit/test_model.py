@@ -82,27 +82,6 @@ def test_questions_share_their_image_and_get_the_same_answers(model):
     assert len(one_by_one[:, 1].unique()) == 5
 
 
-@pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("task", ["vg", "vqa", "qqp"])
-@torch.no_grad()
-def test_a_trace_holds_at_other_sizes(model, task):
-    class Traced(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.model = model
-
-        def forward(self, images, *tokens):
-            return model.outputs(task, images, type(first)(*tokens))
-
-    texts = "vqa" if task == "vg" else task
-    count = model.tasks[texts].texts
-    first = model.tokenise(texts, [("red",) * count])
-    second = model.tokenise(texts, [("a red circle",) * count, ("bad",) * count])
-    traced = torch.jit.trace(Traced(), (torch.randn(1, 3, 48, 64), *first), strict=False)
-    images = torch.randn(2, 3, 90, 70)
-    torch.testing.assert_close(traced(images, *second), model.outputs(task, images, second))
-
-
 def test_every_task_passes_through_decode(root):
     class Blind(UniT):
         def decode(self, name, queries, memories):

@@ -12,7 +12,9 @@ from mmunified.workflows.report.matching import NOTHING, MatchedImage
 THRESHOLDS = np.concatenate([np.arange(1, 10) / 1000, np.arange(1, 100) / 100])
 
 
-def rates(correct: np.ndarray, detected: np.ndarray, objects: np.ndarray) -> dict[str, np.ndarray]:
+def rates(
+    correct: np.ndarray, detected: np.ndarray, objects: np.ndarray | np.integer
+) -> dict[str, np.ndarray]:
     """Precision, recall and F1 from counts. Where there is nothing to count, NaN."""
     with np.errstate(invalid="ignore"):
         return {
