@@ -19,6 +19,7 @@ ADAPTATIONS = {
     "mmengine.utils": "new_python",
     "mmengine.model": "distributed",
     "mmengine.runner": "safe_globals",
+    "mmengine.runner.checkpoint": "old_format",
 }
 
 

@@ -75,7 +75,8 @@ def test_only_an_image_beyond_any_photograph_is_tiled_unasked(trained, shapes):
     image = cv2.imread(str(shapes / "test" / "0001.jpg"))
     strip = np.full((96, 8200, 3), 50, np.uint8)
     strip[:, 5000:5096] = image
-    result, wanted = predictor(strip, 0.4), boxes(predictor(image, 0.5))
+    best = predictor(image, 0.1)["detections"][0]["score"]  # which differs from machine to machine
+    result, wanted = predictor(strip, 0.7 * best), boxes(predictor(image, 0.9 * best))
     assert result["tile"] == 96 and len(wanted)
     for box in wanted + [5000, 0, 5000, 0]:
         assert np.abs(boxes(result) - box).max(1).min() < 8

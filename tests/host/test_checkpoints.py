@@ -8,6 +8,7 @@ import pytest
 import torch
 from mmengine.config import ConfigDict
 from mmengine.logging import HistoryBuffer
+from mmengine.runner import CheckpointLoader
 
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
@@ -51,9 +52,22 @@ def test_reads_what_mmengine_stores(tmp_path, zipped):
     check_round_trip(read_checkpoint, tmp_path, zipped)
 
 
+def test_torch_load_reads_what_mmengine_stores(tmp_path):
+    check_round_trip(torch.load, tmp_path, zipped=True)
+
+
 @both_formats
-def test_torch_load_reads_what_mmengine_stores(tmp_path, zipped):
-    check_round_trip(torch.load, tmp_path, zipped)
+def test_mmengine_reads_what_it_stores(tmp_path, zipped):
+    check_round_trip(lambda path: CheckpointLoader.load_checkpoint(str(path)), tmp_path, zipped)
+
+
+@needs_safe_globals
+@both_formats
+def test_mmengine_runs_no_call(tmp_path, zipped):
+    path = saved(tmp_path, {"meta": Call(os.mkdir, str(tmp_path / "made"))}, zipped)
+    with pytest.raises((UserError, pickle.UnpicklingError), match="mkdir"):
+        CheckpointLoader.load_checkpoint(str(path))
+    assert not (tmp_path / "made").exists()
 
 
 @both_formats

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import torch
 from mmengine import Config
 
 from mmunified.host import configs
@@ -32,6 +33,16 @@ def test_inheritance_needs_no_import_of_ours():
         "print('mmunified' in sys.modules)"
     )
     assert (path, imported) == (str(configs.config_root() / "yolor" / "a.py"), "False")
+
+
+def test_mmengine_opens_a_file_in_the_model_zoos_format(tmp_path):
+    path = tmp_path / "zoo.pth"
+    torch.save({"weight": torch.tensor(3)}, path, _use_new_zipfile_serialization=False)
+    printed = printed_by(
+        "from mmengine.runner import CheckpointLoader\n"
+        f"print(int(CheckpointLoader.load_checkpoint({str(path)!r})['weight']))"
+    )
+    assert printed[-1] == "3"
 
 
 def test_opencv_leaves_pytorch_all_its_threads():
