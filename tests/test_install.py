@@ -1,6 +1,8 @@
 """Installs the wheel into an empty environment, as a user would."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from mmunified.host.configs import config_root
 pytestmark = pytest.mark.slow
 
 CHECKOUT = Path(__file__).parents[1]
+NEWEST_PYTHON = "python3.15"
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +28,9 @@ def run(tmp_path_factory):
 
     # This builds the wheel from the sdist, and so tests both.
     subprocess.run([sys.executable, "-m", "build", "--outdir", folder, CHECKOUT], check=True)
-    subprocess.run([sys.executable, "-m", "venv", folder / "env"], check=True)
+    python = shutil.which(NEWEST_PYTHON) or sys.executable
+    # Outside the checkout, where its .python-version does not apply.
+    subprocess.run([python, "-m", "venv", "env"], cwd=folder, check=True)
     run("pip", "install", *folder.glob("*.whl"))
     return run
 
@@ -63,3 +68,13 @@ def test_mim_reads_a_config_that_inherits_from_ours(run, tmp_path):
 
 def test_the_command_finds_the_substitutes(run):
     assert json.loads(run("mmunified", "info", "--json"))["ops"]["source"] == "substitutes"
+
+
+def test_it_trains_and_mim_gives_the_same_score(run, shapes):
+    short = ["--size", "96", "--epochs", "10", "--json"]
+    run("mmunified", "train", "yolor-tiny", "--data", shapes, "--out", "run", *short)
+    tested = json.loads(run("mmunified", "test", "run/best.pth", "--data", shapes, "--json"))
+    score = tested["metrics"]["coco/bbox_mAP_50"]
+    log = run("mim", "test", "mmdet", "run/config.py", "--checkpoint", "run/best.pth")
+    assert score > 0.1
+    assert float(re.findall(r"bbox_mAP_50: ([\d.]+)", log)[-1]) == pytest.approx(score, abs=1e-3)
