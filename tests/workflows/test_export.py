@@ -220,6 +220,21 @@ def test_a_tensorrt_engine_scores_as_its_checkpoint(trained, shapes, checkpoint_
     assert ap(tmp_path, shapes, tmp_path) == pytest.approx(checkpoint_ap, abs=0.003)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="OpenVINO sets a signal stack only there")
+def test_signals_arrive_after_two_openvino_models_are_freed(exports):
+    program = """
+import signal, sys
+from mmunified.deploy.export.openvino_format import start
+
+first, second = (start(sys.argv[1], False) for _ in range(2))
+del first, second
+signal.signal(signal.SIGINT, lambda *_: print("handled"))
+signal.raise_signal(signal.SIGINT)
+"""
+    command = [sys.executable, "-c", program, exports / "openvino/model.xml"]
+    assert subprocess.check_output(command, text=True).split() == ["handled"]
+
+
 def test_the_runtimes_report_to_nobody(monkeypatch):
     for variable in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
         monkeypatch.delenv(variable, raising=False)

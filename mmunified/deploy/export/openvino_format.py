@@ -3,7 +3,9 @@
 import logging
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,6 +15,12 @@ from mmunified.deploy.export.formats import Arrays, Session, runtime
 PACKAGES = ("onnx", "openvino")
 # A node's name holds the modules that it ran in. Resizing, heads and boxes need full precision.
 _QUANTISED = re.compile(r"/(backbone|neck|towers\.\d+)/")
+
+
+@cache
+def _core() -> Any:
+    """Each core gives its thread a signal stack. Freed out of turn, two leave an unmapped one."""
+    return runtime("openvino", "openvino").Core()
 
 
 def convert(onnx: Path, path: Path, description: Description) -> None:
@@ -26,7 +34,7 @@ def quantise(source: Path, path: Path, calibration: Iterable[Arrays], count: int
     """``calibration`` holds ``count`` inputs, and is read several times."""
     ov, nncf = runtime("openvino", "openvino"), runtime("nncf", "openvino")
     nncf.set_log_level(logging.ERROR)
-    model = ov.Core().read_model(source)
+    model = _core().read_model(source)
     nodes = [node.get_friendly_name() for node in model.get_ops() if node.get_input_size()]
     kept = [name for name in nodes if not _QUANTISED.search(name)]
     quantised = nncf.quantize(
@@ -40,14 +48,14 @@ def quantise(source: Path, path: Path, calibration: Iterable[Arrays], count: int
 
 
 def described(path: Path) -> str | None:
-    model = runtime("openvino", "openvino").Core().read_model(path)
+    model = _core().read_model(path)
     return model.get_rt_info(KEY).astype(str) if model.has_rt_info(KEY) else None
 
 
 def start(path: Path, on_gpu: bool) -> Session:
     # Left to itself, OpenVINO computes even the boxes in 16 bits on a CPU that has them.
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": torch.get_num_threads()}
-    compiled = runtime("openvino", "openvino").Core().compile_model(path, "CPU", settings)
+    compiled = _core().compile_model(path, "CPU", settings)
     names = [output.get_node().get_friendly_name().partition("/")[0] for output in compiled.outputs]
 
     def run(inputs: Arrays) -> Arrays:
