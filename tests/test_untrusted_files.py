@@ -10,11 +10,13 @@ import pytest
 import torch
 from mmdet.registry import MODELS
 from mmengine import Config, DefaultScope
+from mmengine.runner import CheckpointLoader
 
 import mmunified as package
 from commands import mmunified, refusal, result
 from mmunified.errors import UserError
 from mmunified.host.checkpoints import read_checkpoint
+from mmunified.host.runner import quiet_runner
 from mmunified.host.safe_config import config_text, parse_config
 
 STORED = Path(__file__).parent / "stored"
@@ -134,6 +136,19 @@ def test_resuming_refuses_a_config_with_code_or_places(trap):
 
 
 @pytest.mark.legacy
+def test_a_downloaded_checkpoint_is_read_as_data(monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", "torch")
+    cache = Path("torch/hub/checkpoints")  # A file that is here is not fetched.
+    cache.mkdir(parents=True)
+    torch.save({"state_dict": {}, "meta": Call()}, cache / "trap.pth")
+    shutil.copy("last.pth", cache / "sound.pth")
+    train = ["train", "yolor-tiny", "--data", "data", "--epochs", 1, "--size", 64, "--cfg-options"]
+    assert "could run code" in refusal(*train, "load_from=http://localhost/trap.pth", "--out", "a")
+    with quiet_runner(Config(dict(model=dict(type="mmdet.ResNet", depth=18), work_dir="b"))):
+        found = CheckpointLoader.load_checkpoint("http://localhost/sound.pth")
+    torch.testing.assert_close(found["state_dict"], read_checkpoint("last.pth")["state_dict"])
+
+
 def test_resuming_runs_nothing_from_the_checkpoint():
     shutil.copy("last.pth", "good.pth")
     os.replace(trapped("good.pth", extra=Call()), "last.pth")

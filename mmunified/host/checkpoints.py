@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import load as _torch_load  # which `quiet_runner` replaces for a download
 
 from mmunified.errors import UserError
 from mmunified.host.safe_globals import SAFE_GLOBALS, UnsafeContent
@@ -89,7 +90,7 @@ def read_checkpoint(path: str | Path, stand_ins: Mapping[str, Any] | None = None
     try:
         _refuse_torchscript(content)
         # From memory, torch does not try its oldest format, a tar file that it would unpack.
-        checkpoint = torch.load(io.BytesIO(content), "cpu", reader, weights_only=False)
+        checkpoint = _torch_load(io.BytesIO(content), "cpu", reader, weights_only=False)
     except UnsafeContent as error:
         raise UserError(
             f"{path} was not loaded: it holds {error}, which could run code. If you trust the "

@@ -139,7 +139,9 @@ def _load_without_code(read: dict, filename: str, *arguments: Any, **options: An
     elif "://" not in filename:
         checkpoint = read_checkpoint(filename)
     else:
-        with naming_failed_download(filename):
+        # torch.hub would unpickle the downloaded file without restriction.
+        reading = patch("torch.load", lambda file, *_, **__: read_checkpoint(file))
+        with naming_failed_download(filename), reading:
             checkpoint = _stock_load(filename, *arguments, **options)
     checkpoint.get("meta", {}).pop("config", None)  # Runner.resume would execute it.
     return checkpoint
@@ -165,7 +167,7 @@ def quiet_runner(cfg: Config, read: dict[str, dict] | None = None) -> Iterator[R
     """The stock runner, for use inside another program.
 
     Its full log goes to its file, and only warnings go to standard error. It writes no config,
-    shares no state with earlier runners, and reads local checkpoints without running their code.
+    shares no state with earlier runners, and reads checkpoints without running their code.
 
     Args:
         read: Checkpoints that are in memory already, by path. Each is removed as it is used.

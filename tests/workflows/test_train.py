@@ -95,7 +95,8 @@ def test_fine_tuning_keeps_the_rows_it_can_and_names_the_rest(trained, shapes, t
 
 def test_weights_are_read_once(trained, shapes, tmp_path, monkeypatch):
     files, load = [], torch.load
-    monkeypatch.setattr(torch, "load", lambda *a, **k: files.append(a[0]) or load(*a, **k))
+    for name in ("torch.load", "mmunified.host.checkpoints._torch_load"):
+        monkeypatch.setattr(name, lambda *a, **k: files.append(a[0]) or load(*a, **k))
     monkeypatch.setattr(
         BestAndLastCheckpointHook, "before_train", Mock(side_effect=KeyboardInterrupt)
     )
