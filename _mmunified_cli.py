@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 def _end_standard_error() -> None:
     """Once Python has ended, Triton's bindings would list the frozen objects as leaks."""
+    sys.stdout.flush()  # while a full disk can still be reported
     sys.stderr.flush()
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 

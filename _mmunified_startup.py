@@ -33,13 +33,13 @@ def _spec_of_our_file(name: str, *path: str) -> "ModuleSpec":
     return spec
 
 
-def _import_from_host(module: str) -> "ModuleType":
-    """Import one module without mmunified/__init__.py, which needs the half-imported host."""
+def import_alone(module: str) -> "ModuleType":
+    """Import one module without mmunified/__init__.py, which needs the host and registers parts."""
     from importlib.util import module_from_spec
 
-    name = f"mmunified.host.{module}"
+    name = f"mmunified.{module}"
     if name not in sys.modules:
-        spec = _spec_of_our_file(name, "host", f"{module}.py")
+        spec = _spec_of_our_file(name, module.replace(".", os.sep) + ".py")
         assert spec.loader
         sys.modules[name] = module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
@@ -60,7 +60,7 @@ class AdaptAfterImport:
 
             def execute_and_adapt(module: "ModuleType") -> None:
                 execute(module)
-                _import_from_host(ADAPTATIONS[name])
+                import_alone(f"host.{ADAPTATIONS[name]}")
 
             spec.loader.exec_module = execute_and_adapt  # type: ignore[method-assign]
         return spec
@@ -74,7 +74,7 @@ class SupplyMmcvOps:
             return None
         from importlib.util import spec_from_file_location
 
-        if library := _import_from_host("built_ops").usable_library():
+        if library := import_alone("host.built_ops").usable_library():
             return spec_from_file_location(name, library)
         return _spec_of_our_file(name, "ops", "mmcv_substitutes.py")
 

@@ -39,10 +39,11 @@ def test_mmengine_opens_a_file_in_the_model_zoos_format(tmp_path):
     path = tmp_path / "zoo.pth"
     torch.save({"weight": torch.tensor(3)}, path, _use_new_zipfile_serialization=False)
     printed = printed_by(
-        "from mmengine.runner import CheckpointLoader\n"
-        f"print(int(CheckpointLoader.load_checkpoint({str(path)!r})['weight']))"
+        "import sys\nfrom mmengine.runner import CheckpointLoader\n"
+        f"print(int(CheckpointLoader.load_checkpoint({str(path)!r})['weight']))\n"
+        "print('mmunified' in sys.modules)"
     )
-    assert printed[-1] == "3"
+    assert printed[-2:] == ["3", "False"]
 
 
 def test_opencv_leaves_pytorch_all_its_threads():

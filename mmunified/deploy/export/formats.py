@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -61,9 +62,10 @@ def runtime(package: str, extra: str) -> Any:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise UserError(
-            f"This needs {package}: in your clone of mmunified, run pip install '.[{extra}]'"
-        ) from error
+        remedy = f"in your clone of mmunified, run pip install '.[{extra}]'"
+        if package == "onnxruntime" and sys.version_info >= (3, 15):
+            remedy += ". If it has no build for your Python, use 3.14 or --format openvino"
+        raise UserError(f"This needs {package}: {remedy}") from error
 
 
 @contextmanager
