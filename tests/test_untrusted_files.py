@@ -149,6 +149,7 @@ def test_a_downloaded_checkpoint_is_read_as_data(monkeypatch):
     torch.testing.assert_close(found["state_dict"], read_checkpoint("last.pth")["state_dict"])
 
 
+@pytest.mark.legacy
 def test_resuming_runs_nothing_from_the_checkpoint():
     shutil.copy("last.pth", "good.pth")
     os.replace(trapped("good.pth", extra=Call()), "last.pth")
